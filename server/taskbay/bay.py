@@ -1,34 +1,46 @@
 """`Bay`: the one async API that every surface calls."""
 
 import logging
+import math
 import secrets
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Hashable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
 from taskbay import demo
-from taskbay.adapters.base import Adapter
+from taskbay.adapters.base import HasTables, NoSolutionError
+from taskbay.catalog import files, search, tables
 from taskbay.catalog.config import home_folder, load_config
-from taskbay.catalog.lookup import Lookup
-from taskbay.catalog.tasksets import Catalog
+from taskbay.catalog.search import Filters
+from taskbay.catalog.tasksets import Catalog, Entry
+from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
 from taskbay.catalog.workspaces import Workspaces
 from taskbay.episodes import servers
 from taskbay.episodes.database import open_database
-from taskbay.episodes.episode import Ending
+from taskbay.episodes.episode import Ending, not_running
+from taskbay.episodes.grader import ServedTask
 from taskbay.episodes.manager import Capacity, Episodes, Labels
-from taskbay.episodes.outcomes import describe
-from taskbay.episodes.reference import play_reference
-from taskbay.episodes.store import Store
+from taskbay.episodes.store import PRIVATE_PREFIX, Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
-from taskbay.episodes.verbs import EpisodeVerbs
-from taskbay.episodes.views import EpisodePage, EpisodeView, Result, RunCard
-from taskbay.model import InputError, JsonObject, Limits, NotFoundError, Task, explain, printable
+from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Load, Result, RunCard
+from taskbay.model import (
+    InputError,
+    JsonObject,
+    Limits,
+    NotFoundError,
+    ToolError,
+    describe,
+    explain,
+    printable,
+    suggest,
+)
 from taskbay.sandboxes.base import Provider, Tenant
 from taskbay.sandboxes.providers import make_provider
 
@@ -37,9 +49,11 @@ log = logging.getLogger(__name__)
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
 _RECOVERY_PAUSE_SECONDS = 30
 _CLOSING_SECONDS = 60
+_POLL_SECONDS = 0.25
+_OPEN_TABLES = 8
 
 
-class Bay(Lookup, EpisodeVerbs):
+class Bay:
     """Lookup and episodes over some task sets. Make one with `Bay.open`.
 
     A verb's `wait_seconds` bounds how long it waits for a start or a grade; None waits until that is done.
@@ -49,10 +63,14 @@ class Bay(Lookup, EpisodeVerbs):
         self, catalog: Catalog, provider: Provider, store: Store, group: TaskGroup, room: Capacity
     ) -> None:
         self.home = provider.tenant.home
-        self._janitor = servers.Janitor(store, provider)
-        self.episodes = Episodes(store, self._janitor, self._find, group, room)
-        workspaces = Workspaces(self.home / "cache" / "workspaces", provider, group, self._janitor.enlist)
-        super().__init__(catalog, workspaces, provider)
+        self.catalog = catalog
+        self.provider = provider
+        self._cleanup = servers.Cleanup(store, provider)
+        self.episodes = Episodes(store, self._cleanup, self._find, group, room)
+        self._workspaces = Workspaces(
+            self.home / "cache" / "workspaces", provider, group, self._cleanup.register
+        )
+        self._open_tables: LRUCache[Hashable, tables.OpenTable] = LRUCache(_OPEN_TABLES)
 
     @classmethod
     @asynccontextmanager
@@ -112,6 +130,119 @@ class Bay(Lookup, EpisodeVerbs):
     def is_demo(self) -> bool:
         return self.catalog.tasksets.keys() == demo.FOLDERS.keys()
 
+    @property
+    def taskset_names(self) -> list[str]:
+        return list(self.catalog.tasksets)
+
+    def load(self) -> Load:
+        return self.episodes.load()
+
+    # Looking tasks up. None of these loads a `Key`.
+
+    async def task_ref(self, task: str) -> str:
+        """The full ref of the task that an id, alias or ref names."""
+        return (await self.catalog.find(task)).task.ref
+
+    async def list_tasksets(self, *, facet_values: int = search.FACET_VALUES) -> Tasksets:
+        await self.catalog.refresh()
+        return await anyio.to_thread.run_sync(search.describe_tasksets, self.catalog, facet_values)
+
+    async def search_tasks(
+        self,
+        query: str = "",
+        taskset: str | None = None,
+        filters: Filters | None = None,
+        limit: int = 20,
+        cursor: str | None = None,
+        *,
+        facet_values: int = search.FACET_VALUES,
+    ) -> Hits:
+        """Tasks that have every word of `query` and, for each facet in `filters`, one of its values."""
+        await self.catalog.refresh()
+        return await anyio.to_thread.run_sync(
+            search.search, self.catalog, query, taskset, filters or {}, limit, cursor, facet_values
+        )
+
+    async def all_tasks(
+        self, query: str = "", taskset: str | None = None, filters: Filters | None = None
+    ) -> list[Card]:
+        """As `search_tasks`, with no paging."""
+        await self.catalog.refresh()
+        return await anyio.to_thread.run_sync(
+            search.matching_cards, self.catalog, query, taskset, filters or {}
+        )
+
+    async def random_task(
+        self, taskset: str | None = None, filters: Filters | None = None, seed: int | None = None
+    ) -> Card:
+        await self.catalog.refresh()
+        return await anyio.to_thread.run_sync(search.pick, self.catalog, taskset, filters or {}, seed)
+
+    async def get_task(self, task: str) -> TaskView:
+        entry = await self.catalog.find(task)
+        found = await entry.completed()
+        obstacle = found.unrunnable or await entry.adapter.obstacle(found, self.provider)
+        place = await self._workspaces.locate(entry, found)
+        shown = {"title", "facets", "brief", "prompt", "system_prompt", "tools", "limits", "systems"}
+        return TaskView(
+            **{name: getattr(found, name) for name in {*shown, "withheld", "warnings"}},
+            ref=found.ref,
+            format=entry.taskset.format,
+            setup={**found.setup, "image": found.image} if found.image else found.setup,
+            rollout_args={**entry.taskset.common.rollout, **found.rollout_args},
+            files=files.top_level(place) if isinstance(place, Path) else None if place else [],
+            prev=_neighbour(entry, -1),
+            next=_neighbour(entry, +1),
+            aliases=[*found.aliases, *self.catalog.twins(entry)],
+            runnable=obstacle is None,
+            why_not=obstacle,
+        )
+
+    async def get_grading(self, task: str) -> str:
+        entry = await self.catalog.find(task)
+        return await anyio.to_thread.run_sync(entry.adapter.grading, await entry.completed())
+
+    async def list_task_files(self, task: str, path: str = "", offset: int = 0, limit: int = 200) -> Files:
+        root = await self._workspaces.folder(await self.catalog.find(task))
+        if root is None:
+            return Files(files=[], total=0, next_offset=None)
+        return await anyio.to_thread.run_sync(files.list_files, root, path, offset, limit)
+
+    async def read_task_file(self, task: str, path: str, offset: int = 0, limit: int | None = None) -> str:
+        """`offset` and `limit` count bytes."""
+        return await anyio.to_thread.run_sync(
+            files.read_window, await self._workspace(task), path, offset, limit
+        )
+
+    async def read_task_bytes(self, task: str, path: str) -> bytes:
+        return await anyio.to_thread.run_sync(files.read_bytes, await self._workspace(task), path)
+
+    async def list_tables(
+        self, task: str, system: str | None = None, limit: int = tables.DEFAULT_ROWS, offset: int = 0
+    ) -> Tables:
+        entry = await self.catalog.find(task)
+        return await anyio.to_thread.run_sync(
+            lambda: tables.list_tables(_databases(entry), system, limit, offset)
+        )
+
+    async def read_table(
+        self,
+        task: str,
+        table: str,
+        system: str | None = None,
+        limit: int = tables.DEFAULT_ROWS,
+        offset: int = 0,
+    ) -> Rows:
+        entry = await self.catalog.find(task)
+        key = entry.edition.index, entry.position, system, table
+        if key in self._open_tables and (rows := self._open_tables[key].glimpse(limit, offset)):
+            return rows
+        opened = await anyio.to_thread.run_sync(lambda: tables.OpenTable(_databases(entry), table, system))
+        self._open_tables[key] = opened
+        return await anyio.to_thread.run_sync(opened.read, limit, offset)
+
+    # Starting episodes.
+
     async def start_episode(
         self,
         task: str,
@@ -152,13 +283,117 @@ class Bay(Lookup, EpisodeVerbs):
 
     async def solve(self, task: str) -> EpisodeView:
         """Plays the reference solution through the agent's tools. With none, raises `NoSolutionError`."""
-        episode = await self.episodes.start(task, Limits(max_steps=0, auto_submit=False), reference=True)
-        return await play_reference(episode)
+        episode = await self.episodes.solve(task)
+        try:
+            view = await episode.wait(None, "starting")
+        finally:
+            episode.end(Ending("abandoned", "the check was stopped"))
+        if episode.lacks_solution:
+            raise NoSolutionError(view.reason)
+        return view
+
+    async def record_failed_start(self, task: str, reason: str, **labels: Any) -> EpisodeView:
+        """An Unscored episode for a task that could not be started, so that its run counts it."""
+        entry = self.catalog.resolve(task)
+        return await self.episodes.refuse(ServedTask(entry.task, entry.adapter, False), reason, **labels)
 
     async def do_nothing(self, task: str) -> EpisodeView:
         """Submits the untouched task, as the counterpart of `solve`."""
         episode = await self.episodes.start(task, Limits(), reference=True)
-        return await episode.conclude(Ending("submitted", None if "bash" in episode.task.tools else ""), None)
+        answer = None if episode.task.needs_sandbox else ""
+        return await episode.conclude(Ending("submitted", answer), None)
+
+    # The verbs that take an episode's id. They work alike on live and on stored episodes.
+
+    async def call(self, episode: str, tool: str, /, **arguments: Any) -> str:
+        """Calls a work tool, or a system's tool under its own name. A failure raises `ToolError`."""
+        return await self.call_tool(episode, tool, arguments)
+
+    async def call_tool(
+        self, episode: str, tool: str, arguments: Mapping[str, Any], *, wait_seconds: float | None = None
+    ) -> str:
+        """As `call`. This is the agent's side, so `submit` tells no outcome."""
+        if tool == "submit":
+            try:
+                answer = Submit.parse(arguments).answer
+            except InputError as error:
+                raise ToolError(str(error)) from error
+            return _receipt(await self.submit(episode, answer, wait_seconds=wait_seconds))
+        if live := self.episodes.live.get(episode):
+            return await live.call(tool, arguments, wait_seconds)
+        raise not_running(await self.view_episode(episode))
+
+    async def submit(
+        self, episode: str, answer: str | None = None, *, wait_seconds: float | None = None
+    ) -> EpisodeView:
+        """Hands the work in. A repeat changes nothing. A task of several steps gives its next prompt."""
+        answer = Submit.parse({"answer": printable(answer) if isinstance(answer, str) else answer}).answer
+        if live := self.episodes.live.get(episode):
+            return await live.submit(answer, wait_seconds)
+        return await self._stored_ending(episode, wait_seconds)
+
+    async def end_episode(self, episode: str, *, wait_seconds: float | None = None) -> EpisodeView:
+        """Abandons the episode and frees its sandbox. Under `auto_submit` its work is graded instead."""
+        return await self._end(episode, Ending("abandoned", "it was ended by the operator"), wait_seconds)
+
+    async def expire_episode(self, episode: str, reason: str) -> EpisodeView:
+        """Ends it as a step or time limit does: the agent gave up or ran out of something."""
+        return await self._end(episode, Ending("limit", reason), None)
+
+    async def fail_episode(self, episode: str, reason: str) -> EpisodeView:
+        """Ends it Unscored, for a fault of the harness such as a model endpoint that is down."""
+        return await self._end(episode, Ending("failed", reason), None)
+
+    async def regrade(self, episode: str, *, wait_seconds: float | None = None) -> EpisodeView:
+        """Grades an Unscored episode's stored submission again. A score is final, and comes back as it is."""
+        await self.episodes.regrade(episode)
+        return await self.view_episode(episode, wait_seconds)
+
+    async def view_episode(self, episode: str, wait_seconds: float | None = 0) -> EpisodeView:
+        """As `get_episode`, without the steps and files."""
+        deadline = anyio.current_time() + (math.inf if wait_seconds is None else wait_seconds)
+        while not (live := self.episodes.live.get(episode)):
+            view, is_orphan = await self.episodes.stored(episode)
+            if is_orphan:
+                reason = (
+                    f"its server stopped. It waits for one that has {view.task} with the same source, "
+                    "options and a working sandbox, or for regrade"
+                )
+                return view.model_copy(update={"reason": reason})
+            if view.is_over or anyio.current_time() >= deadline:
+                return view
+            await anyio.sleep(_POLL_SECONDS)
+        return live.view if wait_seconds == 0 else await live.watch(deadline - anyio.current_time())
+
+    async def get_episode(
+        self, episode: str, wait_seconds: float | None = 0, offset: int = 0, limit: int | None = None
+    ) -> EpisodeDetail:
+        """Waits for a start or a grade; for an episode known to be running, for its end. Steps are paged."""
+        view = await self.view_episode(episode, wait_seconds)
+        steps = await self.episodes.store.steps(episode, offset, limit)
+        return EpisodeDetail(**dict(view), steps=steps, files=await self._public_files(view))
+
+    async def read_episode_file(self, episode: str, name: str) -> bytes:
+        names = await self._public_files(await self.view_episode(episode))
+        if name not in names:
+            raise NotFoundError(f"episode {episode} has no file {name!r}. {suggest(name, names)}")
+        return await self.episodes.store.file(episode, name)
+
+    async def annotate_episode(
+        self, episode: str, notes: JsonObject, files: Mapping[str, bytes] | None = None
+    ) -> None:
+        """Merges a harness's own `notes` into the episode's, and keeps `files` with it."""
+        notes = checked_notes(notes)
+        if live := self.episodes.live.get(episode):
+            live.annotate(notes)
+        else:
+            await self.view_episode(episode)
+        self.episodes.store.annotate(episode, notes, files or {})
+
+    def live_episode(self, episode: str) -> EpisodeView | None:
+        """As `view_episode`, at once, if the episode is open on this server."""
+        live = self.episodes.live.get(episode)
+        return live.view if live else None
 
     async def list_episodes(
         self,
@@ -190,15 +425,36 @@ class Bay(Lookup, EpisodeVerbs):
         """Every attempt of a run, oldest first, as `runs.reports.summary.Outcomes` takes them."""
         return await self.episodes.store.results(run)
 
-    async def _find(self, ref: str) -> tuple[Task, Adapter[Any]]:
+    async def _find(self, ref: str) -> ServedTask:
         entry = await self.catalog.find(ref)
-        return await entry.completed(), entry.adapter
+        return ServedTask(await entry.completed(), entry.adapter, entry.taskset.common.controls)
+
+    async def _workspace(self, task: str) -> Path:
+        entry = await self.catalog.find(task)
+        if root := await self._workspaces.folder(entry):
+            return root
+        raise NotFoundError(f"{entry.task.ref} has no workspace files")
+
+    async def _public_files(self, view: EpisodeView) -> list[str]:
+        names = [] if view.reference else await self.episodes.store.file_names(view.episode)
+        return [name for name in names if not name.startswith(PRIVATE_PREFIX)]
+
+    async def _end(self, episode: str, ending: Ending, wait_seconds: float | None) -> EpisodeView:
+        if live := self.episodes.live.get(episode):
+            return await live.conclude(ending, wait_seconds)
+        return await self._stored_ending(episode, wait_seconds)
+
+    async def _stored_ending(self, episode: str, wait_seconds: float | None) -> EpisodeView:
+        view = await self.view_episode(episode)
+        if view.status in ("starting", "running"):
+            raise ToolError("this episode belongs to another running server: call that one")
+        return view if view.is_over else await self.view_episode(episode, wait_seconds)
 
     async def _keep_recovering(self) -> None:
         while True:
             try:
                 await self.episodes.recover()
-                await self._janitor.reap_dead()
+                await self._cleanup.reap_dead()
                 await self.provider.retry_removals()
             except Exception as error:
                 log.warning("cannot clean up after stopped servers: %s", describe(error))
@@ -208,7 +464,7 @@ class Bay(Lookup, EpisodeVerbs):
         with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
             async with AsyncExitStack() as stack:
                 stack.push_async_callback(self.catalog.close)
-                await self._janitor.close()
+                await self._cleanup.close()
 
 
 def _checked(model: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
@@ -223,3 +479,23 @@ def _unwrapped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
+
+
+def _databases(entry: Entry) -> Mapping[str, Path]:
+    adapter = entry.adapter
+    return adapter.databases(entry.adapter.complete(entry.task)) if isinstance(adapter, HasTables) else {}
+
+
+def _neighbour(entry: Entry, step: int) -> str | None:
+    index, position = entry.edition.index, entry.position + step
+    return f"{entry.taskset.name}/{index.task(position).id}" if 0 <= position < index.count else None
+
+
+def _receipt(view: EpisodeView) -> str:
+    if view.status == "running":
+        return f"That step is handed in. The task goes on:\n\n{view.prompt}"
+    if view.is_over:
+        return "Submitted. The episode is over."
+    return (
+        "Submitted, and still being processed. If the task has more steps, submit again for the next prompt."
+    )

@@ -1,11 +1,16 @@
 """The values that every layer shares: tasks, keys, submissions, outcomes and errors."""
 
+import hashlib
+import logging
+import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, ValidationError
+
+log = logging.getLogger(__name__)
 
 JsonObject = dict[str, JsonValue]
 WorkTool = Literal["bash", "read_file", "write_file", "edit", "run_sql", "call_system", "submit"]
@@ -29,6 +34,10 @@ class NotFoundError(InputError):
 
 class InfraError(TaskbayError):
     """Something outside the agent's control failed. It makes an episode Unscored, never a 0."""
+
+
+class UngradableError(InfraError):
+    """No submission can be graded until the task or the settings change, so a retry would not help."""
 
 
 class BusyError(InfraError):
@@ -73,7 +82,19 @@ class System(Frozen):
     tools: tuple[ToolSpec, ...] = ()
 
 
-class Task(Frozen):
+class HasTools(Frozen):
+    """A task, or a view of one, with the names of its work tools."""
+
+    if TYPE_CHECKING:
+        tools: tuple[str, ...]
+
+    @property
+    def needs_sandbox(self) -> bool:
+        """Whether the work is done, and graded, in a sandbox. If not, the answer is a text."""
+        return any(tool in SANDBOX_TOOLS and tool != "submit" for tool in self.tools)
+
+
+class Task(HasTools):
     """The public side of a task. Anything here may be indexed, searched and shown."""
 
     id: str = Field(min_length=1)
@@ -185,12 +206,26 @@ def printable(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
 
 
+def digest(*parts: object) -> str:
+    return hashlib.sha256(printable("\0".join(map(str, parts))).encode()).hexdigest()[:32]
+
+
 def clip(text: str, most_bytes: int, remedy: str) -> str:
     """`text`, or its start with a note that says what was cut and how to get it."""
     if len(text) * 4 <= most_bytes or len(data := text.encode(errors="replace")) <= most_bytes:
         return text
     start = data[:most_bytes].decode(errors="ignore")
     return f"{start}\n[cut: {len(data) - most_bytes:,} more bytes; {remedy}]"
+
+
+def describe(error: BaseException) -> str:
+    """An unexpected error's own text may quote a `Key`, so only its type and place are told or logged."""
+    error = sole_cause(error)
+    if isinstance(error, TaskbayError):
+        return str(error)
+    log.error("%s at:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    detail = f": {error.strerror}" if isinstance(error, OSError) and error.strerror else ""
+    return f"internal error ({type(error).__name__}{detail}): see the server's log"
 
 
 def sole_cause(error: BaseException) -> BaseException:

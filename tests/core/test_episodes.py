@@ -47,7 +47,7 @@ async def test_submit_is_graded_once_however_often_it_is_called(tmp_path):
                 group.start_soon(submit, answer)
         await submit("42")
         assert (await bay.regrade(episode)).reward == 0
-    assert (rewards, times_graded(source)) == ([0] * 4, 1)
+    assert (rewards, times_graded(source)) == ([0] * 4, 2)  # The answer, and the reference as its control.
 
 
 async def test_a_caller_that_gives_up_loses_nothing(tmp_path):
@@ -170,7 +170,8 @@ async def test_the_leak_walk_notices_a_leak(tmp_path, image):
 async def test_a_task_of_several_steps_gives_each_prompt_before_it_moves_on(tmp_path):
     async with Bay.open(write_toy(tmp_path, {"then": ["Second", "Third"]})) as bay:
         episode = (await bay.start_episode("t0")).episode
-        assert (await bay.submit(episode, "a", wait_seconds=0)).status == "grading"
+        with anyio.move_on_after(0):  # The caller drops before it has seen the next prompt.
+            await bay.submit(episode, "a")
         await bay.get_episode(episode, 60)
         assert (await bay.submit(episode, "a")).prompt == "Second"
         assert (await bay.call(episode, "submit", answer="b")).endswith("Third")

@@ -34,7 +34,7 @@ def test_on_a_cluster(base_image):
 
 async def test_without_the_extra_the_remedy_is_named(home, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    assert "pip install '.[ray]'" in await make_provider("ray", Tenant(home, "test")).refusal()
+    assert "pip install '.[ray]'" in await make_provider("ray", Tenant(home, "test")).obstacle()
 
 
 async def test_clearing_up_after_a_dead_server_needs_no_cluster(home, monkeypatch):

@@ -70,7 +70,7 @@ async def test_after_sigkill_at_every_stage_the_next_server_settles_everything(
         await until(lambda: not sandboxes())
     assert [view.reward for view in views] == [0, 1, 1, None, None]
     assert [(view.status, view.reason) for view in views[3:]] == [("unscored", LOST)] * 2
-    assert (times_graded(source), views[3].step_count) == (3, 3)
+    assert (times_graded(source), views[3].step_count) == (4, 3)  # Three answers, and one control.
     assert sandbox == "docker" or not is_running(pid)
 
 

@@ -64,7 +64,7 @@ async def test_metrics_count_episodes_and_calls_for_the_operator_alone(tmp_path,
     assert found["tool_call_seconds_sum", "bash"] > 0.06
 
 
-async def test_the_log_is_json_and_neither_it_nor_the_store_holds_a_token_or_key(
+async def test_the_log_is_json_and_neither_it_nor_the_store_holds_a_credential(
     tmp_path, home, folder_image, monkeypatch
 ):
     source = write_toy(tmp_path, {"image": folder_image, "secret": "the-gold-answer"}, {"ask": 3})
@@ -86,8 +86,9 @@ async def test_the_log_is_json_and_neither_it_nor_the_store_holds_a_token_or_key
     assert (ended["episode"], ended["status"], ended["reward"]) == (started["episode"], "unscored", None)
     written = b"".join(path.read_bytes() for path in [tmp_path / "log", *home.rglob("*")] if path.is_file())
     assert b"PATH=" in written
-    for secret in (server.token, started["agent_token"], "the-judges-key", "the-gold-answer"):
+    for secret in (server.token, started["agent_token"], "the-judges-key"):
         assert secret.encode() not in written
+    assert "the-gold-answer" not in (tmp_path / "log").read_text()
 
 
 def test_a_secret_that_a_library_logs_is_taken_out(monkeypatch):

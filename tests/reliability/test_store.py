@@ -53,7 +53,7 @@ async def test_on_a_full_disk_a_reward_waits_until_it_is_stored(tmp_path, small_
 
 
 async def test_a_caller_is_told_why_it_waits_and_work_goes_on(tmp_path, small_home, monkeypatch):
-    monkeypatch.setattr("taskbay.episodes.episode._TROUBLE_SECONDS", 0.05)
+    monkeypatch.setattr("taskbay.episodes.episode._STORE_RECOVERY_SECONDS", 0.05)
     monkeypatch.setattr(database, "_MOST_PENDING", 3)
     async with Bay.open(write_toy(tmp_path, SYSTEM)) as bay:
         episode = (await bay.start_episode("t0")).episode
@@ -64,7 +64,7 @@ async def test_a_caller_is_told_why_it_waits_and_work_goes_on(tmp_path, small_ho
         with pytest.raises(InfraError, match=r"disk is full.*kept in memory"):
             await bay.submit(episode, "42")
         ballast.unlink()
-        await until(lambda: not bay.episodes.store.database.trouble)
+        await until(lambda: not bay.episodes.store.database.write_error)
         view = await bay.get_episode(episode, 60)
         assert (view.reward, len(view.steps), "not recorded" in view.steps[9].result) == (1, 11, True)
 

@@ -91,7 +91,7 @@ def test_a_reply_too_long_to_submit_does_not_void_the_episode(server, tmp_path, 
     class ShortSubmit(Submit):
         answer: str = Field(max_length=3)
 
-    monkeypatch.setattr("taskbay.episodes.verbs.Submit", ShortSubmit)
+    monkeypatch.setattr("taskbay.bay.Submit", ShortSubmit)
     server.replies = ["far too long", OVERFLOW]
     assert play(server, source=write_toy(tmp_path))["reward"] == 0
 

@@ -21,7 +21,7 @@ UNCONFINED = ["--agent-sandbox", "none"]
 
 @pytest.fixture
 def bubblewrap():
-    machine.require(confinement.refusal() is None, "a working bubblewrap")
+    machine.require(confinement.obstacle() is None, "a working bubblewrap")
     return ["--agent-sandbox", "bubblewrap"]
 
 

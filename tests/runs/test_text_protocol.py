@@ -66,7 +66,7 @@ def test_every_reply_is_a_turn_and_mistakes_are_observations(server):
     assert refusal.startswith("Error: ")
     assert rows == "n | m\n7 | None\n(1 rows)"
     counts = {"env_rounds": 4, "submitted": 1, "num_queries": 2, "num_query_errors": 1}
-    assert outcome["info"] == {**counts, "gold_error": 0, "gold_empty": 0, "final_reward": 1}
+    assert outcome["info"] == {**counts, "gold_error": 0, "gold_empty": 0, "final_reward": 1, "raw_reward": 1}
     system = server.requests[0]["messages"][0]["content"]
     assert re.search(r"up to 3 rows.*5 turns", system, re.DOTALL)
     assert "run_sql" not in system

@@ -35,7 +35,7 @@ async def open_provider(home):
 
     yield make
     for provider in providers:
-        if not await provider.refusal():
+        if not await provider.obstacle():
             await provider.reap(lambda server, handle: False)
             await provider.clean()
         await provider.close()

@@ -160,7 +160,7 @@ async def test_engine_over_tls_stops_and_comes_back(
     tls.load_cert_chain(cert, key)
     tls.verify_mode = ssl.CERT_REQUIRED
     tls.load_verify_locations(cert)
-    assert await docker.refusal() is None
+    assert await docker.obstacle() is None
     for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
     settings = {"HOST": f"tcp://127.0.0.1:{free_tcp_port}", "TLS_VERIFY": "1", "CERT_PATH": str(tmp_path)}
@@ -173,7 +173,7 @@ async def test_engine_over_tls_stops_and_comes_back(
         secrets.token_bytes(10**6),
     )
 
-    assert "does not answer" in await remote.refusal()
+    assert "does not answer" in await remote.obstacle()
     async with engine_at(path, free_tcp_port, tls):
         sandbox = await remote.start(spec)
         await sandbox.write("/file", content)

@@ -41,10 +41,10 @@ async def test_auto_says_what_to_install_and_looks_again(open_provider, bubblewr
     auto = open_provider("auto")
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")
-        refusal = await auto.refusal()
+        refusal = await auto.obstacle()
     assert "install Docker" in refusal and "install the package `bubblewrap`" in refusal
     assert (await auto.choose()).name == "bubblewrap"
-    assert "--image REF=PATH" in await auto.refusal(SandboxSpec(image="some/image"))
+    assert "--image REF=PATH" in await auto.obstacle(SandboxSpec(image="some/image"))
 
 
 @pytest.mark.parametrize("name", ["local", "bubblewrap"])

@@ -2,7 +2,6 @@
 
 import pytest
 
-from taskbay.episodes.reference import play_reference
 from tests.support import machine, swe_images
 from tests.support.leaks import assert_no_leak
 from tests.support.swe import MARKER, ROWS, serving, work, write_rows
@@ -36,8 +35,8 @@ def serving_family(tmp_path_factory):
 async def test_only_a_fix_earns_1_and_the_sandbox_does_not_give_it_away(family, serving_family):
     async with serving_family(family) as bay:
         task = await bay.get_task(TASK)
-        searched = await work(bay, TASK, NOTHING_LATER, ENVIRONMENT_IS_ACTIVE)
-        gold, nothing = await play_reference(bay.episodes.live[searched]), await bay.grade(TASK, "")
+        await work(bay, TASK, NOTHING_LATER, ENVIRONMENT_IS_ACTIVE)
+        gold, nothing = await bay.solve(TASK), await bay.grade(TASK, "")
     assert task.facets["family"] == (family,)
     assert (nothing.reward, gold.reward) == (0, 1), (nothing.reason, gold.reason)
     assert gold.info["files_changed"] == 1

@@ -1,5 +1,7 @@
 """What an adapter is: five verbs, and a few optional protocols."""
 
+import hashlib
+import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -70,7 +72,7 @@ class Session:
     async def collect(self, answer: str | None) -> Submission | NextStep:
         """Turns the work into a submission. `answer` is None if the agent gave none.
 
-        `SandboxBrokenError` scores 0 and `InfraError` leaves the episode Unscored.
+        `SandboxBrokenError` and `GradingError` may end as 0, and `InfraError` leaves the episode Unscored.
         """
         return Submission(answer=answer)
 
@@ -80,6 +82,10 @@ class Session:
         while isinstance(collected, NextStep):
             collected = await self.collect(None)
         return collected
+
+    async def collect_untouched(self) -> Submission:
+        """For the control run of a task with no reference solution. It must reach all of the grader."""
+        return await self.collect_unfinished()
 
     async def forfeit(self) -> Submission | None:
         """When a limit ends the episode without `auto_submit`. None scores 0 with no grading."""
@@ -103,7 +109,7 @@ class Adapter(ABC, Generic[KeyT]):
     """Reads, prepares and grades one task set.
 
     Plain methods may block: they run in worker threads, several at once. The constructor does no I/O.
-    `InfraError` from `key`, `prepare` or `grade` makes the episode Unscored.
+    `InfraError` from `key` or `prepare` makes the episode Unscored.
     """
 
     format: ClassVar[str]
@@ -112,6 +118,8 @@ class Adapter(ABC, Generic[KeyT]):
     """One or two sentences on what a reward means in this task set."""
     facet_order: Mapping[str, Sequence[str]] = {}
     """Facets in display order, the main one first, each with its values if those have an order."""
+    grades_against_reference: ClassVar[bool] = False
+    """Whether `grade` runs the reference itself each time, so that a 0 needs no control run."""
 
     def __init__(self, source: Source, options: Any) -> None:
         self.source = source
@@ -143,6 +151,11 @@ class Adapter(ABC, Generic[KeyT]):
     @abstractmethod
     def key(self, task: Task) -> KeyT: ...
 
+    def key_digest(self, task: Task, key: KeyT) -> str:
+        """Changes when the gold or the hidden tests do. Override it if `key` only points at them."""
+        fields = json.dumps(key.model_dump(warnings=False), default=repr, skipkeys=True)
+        return hashlib.sha256(fields.encode()).hexdigest()
+
     @abstractmethod
     def grading(self, task: Task) -> str:
         """How the task is graded, in Markdown, with the answers withheld."""
@@ -156,12 +169,17 @@ class Adapter(ABC, Generic[KeyT]):
 
     def submission(self, task: Task, answer: str) -> Submission:
         """What a bare answer amounts to, with no episode behind it."""
-        if "bash" in task.tools:
+        if task.needs_sandbox:
             raise InputError(f"{task.ref} is graded on its workspace: start an episode, work, then submit")
         return Submission(answer=answer)
 
     @abstractmethod
-    async def grade(self, task: Task, key: KeyT, submission: Submission, lease: Lease) -> Outcome: ...
+    async def grade(self, task: Task, key: KeyT, submission: Submission, lease: Lease) -> Outcome:
+        """Runs the grader once. Retries, control runs and the choice between 0 and null are not its job.
+
+        Where the grader gives no verdict, it raises `GradingError`, or `InfraError` if the submission
+        cannot be the cause. It leaves its sandboxes open, so that their disk can be looked at.
+        """
 
     async def solve(self, task: Task, key: KeyT, player: Player) -> str | None:
         """Plays the reference solution and returns the answer to submit.

@@ -23,6 +23,8 @@ class CommonOptions(Limits):
 
     only: Path | None = None
     """A file that lists the tasks to serve."""
+    controls: bool = True
+    """Whether a 0 needs a control run to stand."""
     rollout: JsonObject = {}
 
 

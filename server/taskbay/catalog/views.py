@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from taskbay.model import BadRow, Frozen, JsonObject, Limits, System
+from taskbay.model import BadRow, Frozen, HasTools, JsonObject, Limits, System
 
 FacetCounts = dict[str, dict[str, int]]
 
@@ -47,7 +47,7 @@ class Files(Frozen):
     next_offset: int | None
 
 
-class TaskView(Card):
+class TaskView(Card, HasTools):
     format: str
     brief: str
     prompt: str

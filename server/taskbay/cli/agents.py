@@ -16,7 +16,7 @@ from taskbay.cli.output import note
 from taskbay.model import InputError
 from taskbay.runs.rollouts.attempt import Agent
 from taskbay.runs.rollouts.command import Command, passed_variables
-from taskbay.runs.rollouts.confinement import Confinement, confine, refusal
+from taskbay.runs.rollouts.confinement import Confinement, confine, obstacle
 from taskbay.runs.rollouts.endpoint import OPENAI_URL, Endpoint
 from taskbay.runs.rollouts.model import ModelAgent
 from taskbay.runs.rollouts.program import ProgramAgent
@@ -99,7 +99,7 @@ class ProgramOptions:
             raise InputError(f"--agent-sandbox takes auto, bubblewrap or none, not {self.agent_sandbox!r}")
         if self.agent_sandbox == "none":
             return None
-        if reason := refusal():
+        if reason := obstacle():
             if self.agent_sandbox == "bubblewrap":
                 raise InputError(reason)
             note(f"taskbay: {reason}, so the agent can read the answers. Reports will say so.")

@@ -7,9 +7,8 @@ from taskbay.bay import Bay
 from taskbay.catalog.tasksets import Entry
 from taskbay.cli.options import AsJson, Selection, Sources
 from taskbay.cli.output import emit, note, progress
-from taskbay.episodes.outcomes import describe
 from taskbay.extras import EXTRAS, missing_extra
-from taskbay.model import InfraError
+from taskbay.model import InfraError, describe
 from taskbay.sandboxes.providers import make_provider
 
 
@@ -34,7 +33,7 @@ async def _machine(bay: Bay) -> dict[str, str | None]:
     faults = {}
     for name in ("docker", "bubblewrap"):
         provider = make_provider(name, bay.provider.tenant)
-        faults[f"sandbox {name}"] = await provider.refusal()
+        faults[f"sandbox {name}"] = await provider.obstacle()
         await provider.close()
     return faults | {f"extra {extra}": missing_extra(extra, *modules) for extra, modules in EXTRAS.items()}
 

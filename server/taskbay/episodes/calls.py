@@ -1,4 +1,4 @@
-"""An episode's tool calls: checked, carried out, recorded, and stopped when its turn ends."""
+"""An episode's tool calls: counted, recorded, and stopped when its turn ends."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,14 +9,14 @@ from typing import Any
 import anyio
 
 from taskbay.adapters.base import Session
-from taskbay.episodes.arguments import Arguments
-from taskbay.episodes.outcomes import describe
 from taskbay.episodes.store import Store
-from taskbay.episodes.tools import WORK_TOOLS, CallSystem, system_tools
+from taskbay.episodes.tools import Workbench
 from taskbay.episodes.values import excess
 from taskbay.episodes.views import Step
-from taskbay.episodes.workbench import Workbench
-from taskbay.model import MAX_RESULT_BYTES, ToolError, clip, sole_cause, suggest
+from taskbay.grading.faults import Fault
+from taskbay.grading.machine import disk_fault
+from taskbay.grading.outcomes import error_files
+from taskbay.model import MAX_RESULT_BYTES, ToolError, clip, describe, sole_cause
 from taskbay.sandboxes.base import SandboxLostError
 
 MAX_CONCURRENT_CALLS = 64
@@ -35,18 +35,17 @@ class Calls:
         """With no `store`, nothing is recorded."""
         self.count = 0
         self.work_count = 0
+        self.met_full_disk = False
+        """Whether a call failed on a disk that something other than this episode had filled."""
         self._episode = episode
         self._store = store
-        self._session: Session | None = None
         self._running: dict[anyio.CancelScope, anyio.Event] = {}
         self._touched = 0.0
         self._recorded_bytes = 0
 
     def connect(self, session: Session, tools: Sequence[str]) -> None:
-        self._session = session
-        self._workbench = Workbench(session)
-        self._tools = [*tools, *["call_system"] * bool(session.systems)]
-        self._relayed = system_tools(session.systems)
+        self._sandboxes = [session.sandbox] if session.sandbox else []
+        self._workbench = Workbench(session, tools)
 
     def touch(self) -> None:
         self._touched = anyio.current_time()
@@ -98,7 +97,7 @@ class Calls:
             step = step.model_copy(update={"arguments": {}})
         if self._recorded_bytes > MAX_RECORDED_BYTES:
             step = _without_texts(step, f"the episode's steps are over {MAX_RECORDED_BYTES:,} bytes")
-        elif store.database.trouble and store.database.is_behind:
+        elif store.database.write_error and store.database.is_behind:
             step = _without_texts(step, "the store could not be written")
         self._recorded_bytes += store.add_step(self._episode, step)
 
@@ -111,12 +110,6 @@ class Calls:
                 scope.cancel()
             await self._drain()
 
-    async def close(self) -> None:
-        await self.stop(0)
-        session, self._session = self._session, None
-        if session:
-            await session.close()
-
     async def _drain(self) -> None:
         for done in list(self._running.values()):
             await done.wait()
@@ -125,23 +118,24 @@ class Calls:
         try:
             if self._store and self._store.database.is_behind:
                 await self._store.database.flush()
-            return await self._workbench.perform(self._parse(tool, arguments))
+            result = await self._workbench.call(tool, arguments)
         except Exception as error:
             message = describe(error)
+            if self._store and (files := error_files(error)):
+                self._store.annotate(self._episode, {}, files)
             # Only this failure is beyond an agent's reach for sure, so no other may void its episode.
             if isinstance(sole_cause(error), SandboxLostError):
                 on_loss(message)
                 message += ". The episode is over."
+            await self._notice_full_disk(message)
             raise ToolError(clip(message, MAX_RESULT_BYTES, "ask for less")) from None
+        await self._notice_full_disk(result)
+        return result
 
-    def _parse(self, tool: str, arguments: Mapping[str, Any]) -> Arguments:
-        if tool in self._relayed:
-            system, spec = self._relayed[tool]
-            return CallSystem.parse({"system": system, "tool": spec.name, "arguments": dict(arguments)})
-        if tool not in self._tools:
-            known = [name for name in [*self._tools, *self._relayed] if name != "call_system"]
-            raise ToolError(f"this task has no tool {tool[:100]!r}. {suggest(tool[:100], known)}")
-        return WORK_TOOLS[tool].parse(arguments)
+    async def _notice_full_disk(self, output: str) -> None:
+        """An agent can print these words, so they are only a reason to look."""
+        if "No space left on device" in output and not self.met_full_disk:
+            self.met_full_disk = await disk_fault(self._sandboxes) is Fault.MACHINERY
 
 
 def _without_texts(step: Step, why: str) -> Step:

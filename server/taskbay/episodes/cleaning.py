@@ -60,9 +60,9 @@ async def clean(
         skipped = "--keep-caches" if keep_caches else skipped
         yield Freed(what="caches", skipped=skipped) if skipped else await _caches(home / "cache", dry_run)
         async with open_database(path) as database:
-            janitor = servers.Janitor(Store(database, tenant.server), make_provider("auto", tenant))
-            reaped = await janitor.reap_dead(dry_run=dry_run)
-        yield Freed(what="sandboxes", count=reaped, skipped=janitor.failure, failed=bool(janitor.failure))
+            cleanup = servers.Cleanup(Store(database, tenant.server), make_provider("auto", tenant))
+            reaped = await cleanup.reap_dead(dry_run=dry_run)
+        yield Freed(what="sandboxes", count=reaped, skipped=cleanup.failure, failed=bool(cleanup.failure))
         yield Freed(what="snapshots", skipped=skipped) if skipped else await _snapshots(providers, dry_run)
     try:
         yield await anyio.to_thread.run_sync(_episodes, path, time.time() - days * 86_400, dry_run)
@@ -86,10 +86,10 @@ async def _snapshots(providers: Sequence[Provider], dry_run: bool) -> Freed:
     count = 0
     for provider in providers:
         try:
-            if not (refusal := await provider.refusal()):
+            if not (obstacle := await provider.obstacle()):
                 count += await provider.clean(dry_run=dry_run)
             elif len(providers) == 1:
-                return Freed(what="snapshots", skipped=refusal, failed=True)
+                return Freed(what="snapshots", skipped=obstacle, failed=True)
         finally:
             await provider.close()
     return Freed(what="snapshots", count=count)
@@ -100,11 +100,13 @@ def _episodes(path: Path, before: float, dry_run: bool) -> Freed:
         db.executescript("PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL")
         old = [{"episode": id, "before": before} for (id,) in db.execute(_OLD, {"before": before})]
         size = sum(size for episode in old for (size,) in db.execute(_SIZE, episode))
-        count = len(old) if dry_run else _delete(db, old)
+        count = len(old) if dry_run else _delete(db, old, before)
     return Freed(what="episodes", count=count, bytes=int(size))
 
 
-def _delete(db: sqlite3.Connection, old: list[dict[str, object]]) -> int:
+def _delete(db: sqlite3.Connection, old: list[dict[str, object]], before: float) -> int:
+    with db:
+        db.execute("DELETE FROM controls WHERE ended <= ?", (before,))
     count = 0
     for start in range(0, len(old), _EPISODES_AT_ONCE):
         with db:  # A regrade may have opened one since it was chosen.

@@ -50,7 +50,7 @@ class Database:
     path: Path
     _writer: aiosqlite.Connection
     _reader: aiosqlite.Connection
-    trouble: str | None = None
+    write_error: str | None = None
     """Why writes are failing. They are kept, in order, and tried again."""
     pending: list[Write] = field(default_factory=list)
     _pending_bytes: int = 0
@@ -63,8 +63,8 @@ class Database:
         return len(self.pending) > _MOST_PENDING or self._pending_bytes > _MOST_PENDING_BYTES
 
     @property
-    def complaint(self) -> str:
-        return f"cannot write to {self.path}: {self.trouble}"
+    def write_error_message(self) -> str:
+        return f"cannot write to {self.path}: {self.write_error}"
 
     def write_soon(self, *statements: Statement, size: int = 0) -> Write:
         """Commits within moments, all or none, and no later than any later write."""
@@ -77,19 +77,19 @@ class Database:
         """Returns once the statements are committed. Cancelling does not take them back."""
         await self.committed(self.write_soon(*statements))
 
-    async def committed(self, write: Write, *, unless_in_trouble: bool = False) -> None:
+    async def committed(self, write: Write, *, unless_failing: bool = False) -> None:
         """Waits for `write`. Raises an `InfraError` if the store refuses it for good."""
         if not write.is_settled:
             self._awaited.set()
-        while not (write.is_settled or (unless_in_trouble and self.trouble)):
+        while not (write.is_settled or (unless_failing and self.write_error)):
             await self._attempted.wait()
         if write.failure:
             raise InfraError(f"cannot write to {self.path}: {write.failure}")
 
     async def flush(self) -> None:
-        """Waits for the writes so far, unless the store is in trouble."""
-        if self.pending and not self.trouble:
-            await self.committed(self.write_soon(), unless_in_trouble=True)
+        """Waits for the writes so far, unless they are failing."""
+        if self.pending and not self.write_error:
+            await self.committed(self.write_soon(), unless_failing=True)
 
     async def read(self, sql: str, *values: object) -> list[sqlite3.Row]:
         await self.flush()
@@ -138,12 +138,12 @@ class Database:
                 self._report(str(error))
             await anyio.sleep(_RETRY_SECONDS)
 
-    def _report(self, trouble: str | None) -> None:
-        if trouble and not self.trouble:
-            log.error("cannot write to %s, and will keep trying: %s", self.path, trouble)
-        elif self.trouble and not trouble:
+    def _report(self, error: str | None) -> None:
+        if error and not self.write_error:
+            log.error("cannot write to %s, and will keep trying: %s", self.path, error)
+        elif self.write_error and not error:
             log.warning("%s can be written again", self.path)
-        self.trouble = trouble
+        self.write_error = error
         self._attempted.set()
         self._attempted = anyio.Event()
 
@@ -166,7 +166,7 @@ async def open_database(path: Path) -> AsyncIterator[Database]:
                 with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
                     await database.write()
                 if lost := sum(bool(write.statements) for write in database.pending):
-                    log.error("%d writes are lost: %s", lost, database.complaint)
+                    log.error("%d writes are lost: %s", lost, database.write_error_message)
                 serving.cancel()
 
 

@@ -1,22 +1,63 @@
-"""A live episode as its callers see it. `life.py` moves it from status to status."""
+"""One episode, from its start to its outcome.
 
+    starting -> running -> grading -> scored, unscored or abandoned
+                   ^----------' (a task of several steps)
+
+The first half of the class is that way, which runs in the server's own task group and so outlives any
+request. The second half is what callers do meanwhile: they work, end the agent's turn, and wait.
+"""
+
+import json
+import logging
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import anyio
 
-from taskbay.adapters.base import Adapter, Session
+from taskbay.adapters.base import NextStep, NoSolutionError, Session
 from taskbay.episodes.calls import Calls
+from taskbay.episodes.controls import ControlRuns
+from taskbay.episodes.database import Write
+from taskbay.episodes.grader import ADAPTER_ERRORS, Grader, ServedTask
+from taskbay.episodes.servers import Cleanup
 from taskbay.episodes.store import Store
+from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import InfraError, JsonObject, Key, Task, ToolError
+from taskbay.grading.faults import Fault, Run
+from taskbay.grading.machine import on_full_disk
+from taskbay.grading.outcomes import error_files, final_outcome, run_of_error
+from taskbay.model import (
+    InfraError,
+    JsonObject,
+    Outcome,
+    Scored,
+    Submission,
+    ToolError,
+    Unscored,
+    describe,
+    digest,
+    printable,
+)
+from taskbay.sandboxes.base import Provider
+from taskbay.sandboxes.lease import Lease
+
+log = logging.getLogger(__name__)
+progress_log = logging.getLogger("taskbay.progress")
 
 # A client may send an edit together with a submit, or with one call too many.
 _GRACE_SECONDS = 10
-# Removing a sandbox that has filled the disk ends the store's trouble, and takes a moment.
-_TROUBLE_SECONDS = 4
+# How long a server that is being stopped goes on collecting work that was handed in.
+_STOPPING_SECONDS = 10
+# How long even a caller that asked not to wait is held until its submission is stored.
+_STORING_SECONDS = 30
+# Removing a sandbox that has filled the disk lets the store write again, and takes a moment.
+_STORE_RECOVERY_SECONDS = 4
+_NOT_STORED = "the work is still being collected, and is lost if the server stops now"
+_TESTED = "its tests were interrupted, and cannot be run again over what they left"
 
 
 @dataclass(frozen=True)
@@ -30,52 +71,279 @@ class Ending:
 
 
 class Episode:
-    def __init__(self, view: EpisodeView, task: Task, adapter: Adapter[Any], store: Store) -> None:
-        self.task = task
-        self.adapter = adapter
-        self.calls = Calls(view.episode, None if view.reference else store)
-        self.session: Session | None = None
-        self.key: Key | None = None
-        self.ending: Ending | None = None
-        self.starting = anyio.CancelScope()
-        """Cancelled if the episode is given up before it is ready."""
-        self.progress: str | None = None
+    def __init__(
+        self, view: EpisodeView, served: ServedTask, store: Store, cleanup: Cleanup, controls: ControlRuns
+    ) -> None:
+        self.id = view.episode
+        self.task = served.task
+        self.slot: anyio.Event | None = None
+        """For a task with a sandbox: set when the episode may start one."""
+        self.lacks_solution = False
         self._view = view
-        self._database = store.database
+        self._served = served
+        self._store = store
+        self._provider = cleanup.provider
+        self._lease = Lease(cleanup.provider, self._note_progress, cleanup.register, self._mark_tested)
+        self._grader = Grader(served, cleanup.provider, self._lease, controls)
+        self._calls = Calls(self.id, None if view.reference else store)
+        self._session: Session | None = None
+        self._starting = anyio.CancelScope()
+        self._progress: str | None = None
         self._changed = anyio.Event()
-        self._conclusion: Ending | None = None
+        self._ending: Ending | None = None
+        self._final_ending: Ending | None = None
+        self._submission: Submission | None = None
+        self._storing: Write | None = None
+        self._is_collecting = view.status == "grading"
+        self._is_tested = False
         self._prompt_is_new = False
         self._start_is_news = False
 
-    @property
-    def view(self) -> EpisodeView:
-        view = self._view
-        progress = self.progress if view.status == "starting" else view.reason
-        return view.model_copy(
-            update={"step_count": max(self.calls.count, view.step_count), "reason": progress}
-        )
+    async def play(self, idle_seconds: float) -> None:
+        """The whole way, for an agent that works on the task."""
+        await self._run_to_end(lambda: self._play(idle_seconds))
+
+    async def grade_answer(self, submission: Submission) -> None:
+        """The way of an answer that was made elsewhere."""
+
+        async def grade() -> Outcome:
+            await self._save(submission)
+            return await self._grade(submission)
+
+        await self._run_to_end(grade)
+
+    async def grade_stored(self, submission: Submission, *, is_tested: bool) -> None:
+        """The way of a regrade, and of a submission that a stopped server left."""
+
+        async def grade() -> Outcome:
+            self._submission, self._is_collecting = submission, False
+            self._update()
+            for handle in submission.held:  # So that they go with the episode, however it ends.
+                await self._lease.adopt(handle)
+            return Unscored(reason=_TESTED) if is_tested else await self._grade(submission)
+
+        await self._run_to_end(grade)
+
+    async def play_reference(self) -> None:
+        """The way of `check`. An episode whose task has no reference solution is abandoned."""
+
+        async def play() -> Outcome | None:
+            with self._starting:
+                await self._wait_for_slot()
+                try:
+                    run = await self._grader.check_reference()
+                    return final_outcome(run, None if run.has_verdict else run.reason)
+                except NoSolutionError as error:
+                    self.lacks_solution = True
+                    self._ending = Ending("abandoned", str(error))
+            return None
+
+        await self._run_to_end(play)
+
+    async def _run_to_end(self, way: Callable[[], Awaitable[Outcome | None]]) -> None:
+        try:
+            outcome = await way()
+        except ADAPTER_ERRORS as error:
+            outcome = Unscored(reason=describe(error), files=error_files(error))
+        except BaseException:
+            await self._interrupt()
+            raise
+        await self._finish(outcome)
+
+    async def _play(self, idle_seconds: float) -> Outcome | None:
+        session = await self._start()
+        if session is None:
+            return await self._unsubmitted()
+        minutes = self._view.limits.timeout_minutes
+        deadline = anyio.current_time() + 60 * minutes if minutes else None
+        while True:
+            ending = await self._wait_for_ending(deadline, idle_seconds)
+            try:
+                collected = await self._hand_in(session, ending)
+            except ADAPTER_ERRORS as error:
+                return await self._decide(await self._grader.explained(run_of_error(error)))
+            if not isinstance(collected, NextStep):
+                break
+            self._ending, self._prompt_is_new = self._final_ending, True
+            self._open_turn(collected.prompt)
+        if collected is None:
+            return await self._unsubmitted()
+        outcome = await self._grade(collected)
+        if ending.kind == "submitted" or isinstance(outcome, Unscored):
+            return outcome
+        return outcome.model_copy(update={"reason": "; ".join(filter(None, [ending.text, outcome.reason]))})
+
+    async def _start(self) -> Session | None:
+        """None if the episode was given up before it was ready."""
+        with self._starting:
+            await self._wait_for_slot()
+            self._session = await self._grader.prepare()
+        if self._session is None or self._starting.cancel_called:
+            return None
+        self._calls.connect(self._session, self.task.tools)
+        self._open_turn(self.task.prompt, systems=self._session.systems or self.task.systems)
+        self._store.mark_running(self.view)
+        return self._session
+
+    async def _wait_for_slot(self) -> None:
+        if self.slot and not self.slot.is_set():
+            self._progress = "queued until a sandbox is free (see --max-sandboxes)"
+            await self.slot.wait()
+            self._progress = None
+
+    def _open_turn(self, prompt: str, **changes: object) -> None:
+        self._start_is_news = True
+        self._is_collecting = self._ending is not None
+        self._update(status="grading" if self._ending else "running", prompt=prompt, **changes)
+
+    async def _wait_for_ending(self, deadline: float | None, idle_seconds: float) -> Ending:
+        """Waits until something ends the turn, which its time limit or idleness do at the latest."""
+        self._calls.touch()
+        while self._ending is None:
+            # With a time limit, a silent agent earns its 0 there rather than a null here.
+            until = deadline or self._calls.idle_since() + idle_seconds
+            if until > anyio.current_time():
+                with anyio.CancelScope(deadline=until):
+                    await self._changed.wait()
+            elif deadline:
+                minutes = self._view.limits.timeout_minutes
+                self._end_turn(Ending("limit", f"the time limit of {minutes:g} minutes was reached"))
+            else:
+                self._end_turn(Ending("abandoned", f"it expired after {idle_seconds / 60:g} idle minutes"))
+        return self._ending
+
+    async def _hand_in(self, session: Session, ending: Ending) -> Submission | NextStep | None:
+        collected = None
+        async with _outlasting_a_stop():
+            await self._calls.stop(ending.grace_seconds)
+            collected = await self._collect(session, ending)
+            if isinstance(collected, Submission):
+                await self._save(collected)
+        return collected
+
+    async def _collect(self, session: Session, ending: Ending) -> Submission | NextStep | None:
+        checked = self._grader.checked
+        if ending.kind == "submitted":
+            arguments = {} if ending.text is None else {"answer": ending.text}
+            with self._calls.recording("submit", arguments) as step:
+                collected = checked("collect", await session.collect(ending.text), Submission, NextStep)
+                step.result = collected.prompt if isinstance(collected, NextStep) else "Submitted."
+            return collected
+        if ending.kind != "failed" and self._view.limits.auto_submit:
+            return checked("collect", await session.collect_unfinished(), Submission)
+        if ending.kind == "limit":
+            return checked("forfeit", await session.forfeit(), Submission, type(None))
+        return None
+
+    async def _save(self, submission: Submission) -> None:
+        if not self._view.reference:
+            grader = await grader_digest(self._served, self._provider)
+            self._storing = self._store.add_submission(self.id, submission, grader)
+            self._submission = submission
+            # What fills the disk may be this episode's own sandbox, which goes only if the episode goes on.
+            await self._store.database.committed(self._storing, unless_failing=True)
+            self._update(answer=submission.answer and printable(submission.answer))
+        self._is_collecting = False
+
+    async def _unsubmitted(self) -> Outcome | None:
+        match self._ending:
+            case Ending("limit", reason):
+                return await self._decide(Run(0, f"{reason} with nothing submitted"))
+            case Ending("failed", reason):
+                return await self._decide(Run(reason=reason, failure=Fault.UNGRADABLE))
+        return None
+
+    async def _grade(self, submission: Submission) -> Outcome:
+        await self._close_session()
+        await self._wait_for_slot()
+        return await self._decide(await self._grader.run(submission, lambda: not self._is_tested))
+
+    async def _mark_tested(self) -> None:
+        """A grader is about to get the agent's own sandbox. From now on, no other may have it."""
+        if self._submission and self._submission.held and not self._is_tested:
+            await self._store.database.committed(self._store.mark_tested(self.id), unless_failing=True)
+        self._is_tested = True
+
+    async def _decide(self, run: Run) -> Outcome:
+        self._is_collecting = False
+        self._update()
+        await self._close_session()
+        if run.fault and self._calls.met_full_disk:
+            run = on_full_disk(run, Fault.MACHINERY)
+        if self._view.reference and run.has_verdict:  # A check reports what the grader said.
+            return final_outcome(run)
+        why_unscored = await self._grader.why_unscored(run)
+        return final_outcome(replace(run, files=run.files | self._grader.control_files), why_unscored)
+
+    async def _finish(self, outcome: Outcome | None) -> None:
+        """The outcome is told only once it is committed."""
+        database = self._store.database
+        result = {**_result(outcome, self._ending), "ended": time.time()}
+        ended = self.view.model_copy(update=result)
+        write = self._store.end(ended, outcome.files if outcome else {})
+        try:
+            try:
+                await database.committed(write, unless_failing=True)
+            finally:
+                await self._close_session()
+                await self._lease.release()
+            await database.committed(write)
+        except InfraError as error:
+            result |= _result(Unscored(reason=str(error)), None)
+            self._store.end(ended.model_copy(update=result), {})
+        self._update(**result)
+        facts = {"episode": self.id, "task": ended.task, "status": self.status, "reward": result["reward"]}
+        log.info("an episode ended", extra={"facts": facts})
+
+    async def _interrupt(self) -> None:
+        """The server is stopping. A stored submission is left, with its sandboxes, for the next one."""
+        if self._submission is None:
+            self._update(status="abandoned", reason="the server was stopped", ended=time.time())
+            self._store.end(self.view, {})
+        await self._close_session()
+        await self._lease.release(keep=self._submission.held if self._submission else ())
+
+    async def _close_session(self) -> None:
+        session, self._session = self._session, None
+        with anyio.CancelScope(shield=True):
+            await self._calls.stop(0)
+            try:
+                if session:
+                    await session.close()
+            except Exception as error:
+                log.warning("a session of %s did not close: %s", self.task.ref, type(error).__name__)
+
+    def _note_progress(self, progress: str) -> None:
+        """A provider may call this from a thread, so it wakes no one."""
+        if self.status in ("starting", "grading"):
+            self._progress = progress
+            progress_log.info("%s: %s", self.task.ref, progress)
+
+    def _update(self, **changes: object) -> None:
+        self._view = self._view.model_copy(update=changes)
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    # What callers do.
 
     @property
     def status(self) -> str:
         return self._view.status
 
-    def end(self, ending: Ending) -> None:
-        """Ends the turn. Its first ending counts, and later ones change nothing."""
-        if self.ending is None and self.status in ("starting", "running"):
-            self.ending = ending
-            if self.status == "running":
-                self.update(status="grading")
-            elif ending.kind in ("abandoned", "failed"):
-                self.starting.cancel()
+    @property
+    def view(self) -> EpisodeView:
+        reason = self._view.reason
+        if self.status == "starting":
+            reason = self._progress
+        elif self._is_unstored:
+            reason = _NOT_STORED
+        step_count = max(self._calls.count, self._view.step_count)
+        return self._view.model_copy(update={"step_count": step_count, "reason": reason})
 
-    def end_for_good(self, ending: Ending) -> None:
-        """Ends the turn, and every step that the task has left."""
-        self._conclusion = self._conclusion or ending
-        self.end(ending)
-
-    async def conclude(self, ending: Ending, wait_seconds: float | None) -> EpisodeView:
-        self.end_for_good(ending)
-        return await self.wait(wait_seconds, "starting", "grading")
+    @property
+    def _is_unstored(self) -> bool:
+        is_being_written = self._storing is not None and not self._storing.is_settled
+        return self.status == "grading" and (self._is_collecting or is_being_written)
 
     def annotate(self, notes: JsonObject) -> None:
         self._view = self._view.model_copy(update={"notes": {**self._view.notes, **notes}})
@@ -84,85 +352,125 @@ class Episode:
         if self.status == "starting":
             await self.wait(wait_seconds, "starting")
         if self.status != "running":
-            raise refusal(self._view)
+            raise not_running(self._view)
         self._prompt_is_new = False
-        if 0 < (self._view.limits.max_steps or 0) <= self.calls.work_count:
-            reason = f"the limit of {self._view.limits.max_steps} steps was reached"
-            self.end(Ending("limit", reason, _GRACE_SECONDS))
+        max_steps = self._view.limits.max_steps
+        if max_steps and self._calls.work_count >= max_steps:
+            reason = f"the limit of {max_steps} steps was reached"
+            self._end_turn(Ending("limit", reason, _GRACE_SECONDS))
             await self.wait(wait_seconds, "grading")
             raise ToolError(f"{reason}, so the episode is over")
-        return await self.calls.make(tool, arguments, on_loss=lambda why: self.end(Ending("failed", why)))
+        return await self._calls.make(tool, arguments, lambda why: self._end_turn(Ending("failed", why)))
 
     async def submit(self, answer: str | None, wait_seconds: float | None) -> EpisodeView:
         # A repeated submit must not hand in a step whose prompt the caller has yet to see.
-        if not self._prompt_is_new and self.ending is None and self.status in ("starting", "running"):
-            if answer is None and "bash" not in self.task.tools:
+        if not self._prompt_is_new and self._ending is None and self.status in ("starting", "running"):
+            if answer is None and not self.task.needs_sandbox:
                 raise ToolError("this task is graded on its answer: call submit with `answer`")
-            self.end(Ending("submitted", answer, _GRACE_SECONDS))
+            self._end_turn(Ending("submitted", answer, _GRACE_SECONDS))
         view = await self.wait(wait_seconds, "starting", "grading")
-        self._prompt_is_new &= view.status != "running"
+        if view.status == "running":
+            self._prompt_is_new = False
         return view
+
+    async def conclude(self, ending: Ending, wait_seconds: float | None) -> EpisodeView:
+        self.end(ending)
+        return await self.wait(wait_seconds, "starting", "grading")
+
+    def end(self, ending: Ending) -> None:
+        """Ends the turn, and every step that the task has left."""
+        self._final_ending = self._final_ending or ending
+        self._end_turn(ending)
+
+    def _end_turn(self, ending: Ending) -> None:
+        """A turn's first ending counts, and later ones change nothing."""
+        if self._ending is not None or self.status not in ("starting", "running"):
+            return
+        self._ending = ending
+        if self.status == "running":
+            self._is_collecting = True
+            self._update(status="grading")
+        elif ending.kind in ("abandoned", "failed"):
+            self._starting.cancel()
 
     async def watch(self, seconds: float | None) -> EpisodeView:
         """Waits until the episode is ready for work or, if its watcher knows that already, over."""
-        busy = ("starting", "grading")
-        known = self.status == "running" and not self._start_is_news
-        view = await self.wait(seconds, *busy, *["running"] * known)
-        self._start_is_news &= view.status != "running"
+        statuses = ["starting", "grading"]
+        if self.status == "running" and not self._start_is_news:
+            statuses.append("running")
+        view = await self.wait(seconds, *statuses)
+        if view.status == "running":
+            self._start_is_news = False
         return view
 
     async def wait(self, seconds: float | None, *statuses: str) -> EpisodeView:
         """Waits while the status is one of `statuses`. None is no limit."""
-        deadline = anyio.current_time() + (math.inf if seconds is None else seconds)
-        while self.status in statuses and (now := anyio.current_time()) < deadline:
-            was_in_trouble = self.status == "grading" and self._database.trouble
-            with anyio.CancelScope(deadline=min(deadline, now + _TROUBLE_SECONDS)) as pause:
+        database, began = self._store.database, anyio.current_time()
+        patience = math.inf if seconds is None else seconds
+        while self.status in statuses:
+            now = anyio.current_time()
+            deadline = began + (max(patience, _STORING_SECONDS) if self._is_unstored else patience)
+            if now >= deadline:
+                break
+            was_failing = self.status == "grading" and database.write_error
+            with anyio.CancelScope(deadline=min(deadline, now + _STORE_RECOVERY_SECONDS)) as pause:
                 await self._changed.wait()
-            if (
-                pause.cancelled_caught
-                and pause.deadline < deadline
-                and was_in_trouble
-                and self._database.trouble
-            ):
+            if was_failing and database.write_error and pause.cancelled_caught and pause.deadline < deadline:
                 raise InfraError(
-                    f"{self._database.complaint}. Episode {self._view.episode} is kept in memory and goes on "
-                    "once that is mended: call get_episode then."
+                    f"{database.write_error_message}. Episode {self.id} is kept in memory and goes on "
+                    "once the store can be written: call get_episode then."
                 )
         return self.view
 
-    def open_turn(self, prompt: str, **changes: object) -> None:
-        self._start_is_news = True
-        self.update(status="grading" if self.ending else "running", prompt=prompt, **changes)
 
-    def open_next_turn(self, prompt: str) -> None:
-        self.ending, self._prompt_is_new = self._conclusion, True
-        self.open_turn(prompt)
-
-    async def turn_ending(self, deadline: float | None, idle_seconds: float) -> Ending:
-        """Waits until something ends the turn, which its time limit or idleness do at the latest."""
-        self.calls.touch()
-        while self.ending is None:
-            # With a time limit, a silent agent earns its 0 there rather than a null here.
-            if (until := deadline or self.calls.idle_since() + idle_seconds) > anyio.current_time():
-                with anyio.CancelScope(deadline=until):
-                    await self._changed.wait()
-            elif deadline:
-                minutes = self._view.limits.timeout_minutes
-                self.end(Ending("limit", f"the time limit of {minutes:g} minutes was reached"))
-            else:
-                self.end(Ending("abandoned", f"it expired after {idle_seconds / 60:g} idle minutes"))
-        return self.ending
-
-    def update(self, **changes: object) -> None:
-        self._view = self._view.model_copy(update=changes)
-        self._changed.set()
-        self._changed = anyio.Event()
-
-
-def refusal(view: EpisodeView) -> ToolError:
+def not_running(view: EpisodeView) -> ToolError:
     """Why an episode takes no work. Agents read this, so it tells nothing of the outcome."""
     if view.status == "starting":
         return ToolError("the episode is still starting: try again")
     if view.status == "running":
         return ToolError("this episode belongs to another running server: call that one")
     return ToolError("the episode is over, or its work has been submitted: no more tools can be used")
+
+
+async def grader_digest(served: ServedTask, provider: Provider) -> str:
+    """Stands for all that decides a reward besides the submission."""
+    task, adapter, sandbox = served.task, served.adapter, None
+    if task.needs_sandbox:
+        with suppress(InfraError):
+            provider = await provider.resolve()
+        sandbox = provider.name
+    parts: list[object] = [adapter.format, adapter.source.path, adapter.options, task.image, sandbox]
+    if not served.uses_controls:
+        parts.append("no controls")
+    return digest(*parts)
+
+
+def _result(outcome: Outcome | None, ending: Ending | None) -> dict[str, object]:
+    """The fields that an outcome sets. They may quote an agent, and so hold what JSON cannot carry."""
+    fields: dict[str, object]
+    if outcome is None:
+        fields = {"status": "abandoned", "reward": None, "reason": ending and ending.text}
+    else:
+        status = "scored" if isinstance(outcome, Scored) else "unscored"
+        fields = {"status": status, **outcome.model_dump()}
+        fields["info"] = {"raw_reward": None, **outcome.info}
+    return dict(json.loads(strict_json(fields)))
+
+
+@asynccontextmanager
+async def _outlasting_a_stop() -> AsyncIterator[None]:
+    """A cancellation from outside reaches the block only after `_STOPPING_SECONDS`."""
+    shield = anyio.CancelScope(shield=True)
+
+    async def watch() -> None:
+        try:
+            await anyio.sleep_forever()
+        finally:
+            shield.deadline = anyio.current_time() + _STOPPING_SECONDS
+
+    async with anyio.create_task_group() as group:
+        group.start_soon(watch)
+        with shield:
+            yield
+        group.cancel_scope.cancel()
+    await anyio.lowlevel.checkpoint_if_cancelled()

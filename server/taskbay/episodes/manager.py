@@ -1,6 +1,5 @@
 """The episodes that this server has in hand."""
 
-import hashlib
 import logging
 import secrets
 import time
@@ -12,19 +11,18 @@ import anyio
 from anyio.abc import TaskGroup
 from pydantic import Field
 
-from taskbay.adapters.base import Adapter
 from taskbay.episodes import servers
-from taskbay.episodes.episode import Ending, Episode
-from taskbay.episodes.life import Life
-from taskbay.episodes.outcomes import describe
+from taskbay.episodes.controls import ControlRuns
+from taskbay.episodes.episode import Ending, Episode, grader_digest
+from taskbay.episodes.grader import ServedTask
 from taskbay.episodes.slots import Slots
-from taskbay.episodes.store import Custody, Store
-from taskbay.episodes.views import EpisodePage, EpisodeView
-from taskbay.model import BusyError, Frozen, InfraError, InputError, Limits, Task, printable
+from taskbay.episodes.store import Ownership, Store
+from taskbay.episodes.views import OPEN_STATUSES, EpisodePage, EpisodeView, Load
+from taskbay.model import BusyError, Frozen, InfraError, InputError, Limits, describe, digest, printable
 
 log = logging.getLogger(__name__)
 
-Finder = Callable[[str], Awaitable[tuple[Task, Adapter[Any]]]]
+Finder = Callable[[str], Awaitable[ServedTask]]
 
 
 class Capacity(Frozen):
@@ -44,37 +42,38 @@ class Labels(Frozen):
 
 class Episodes:
     def __init__(
-        self, store: Store, janitor: servers.Janitor, find: Finder, group: TaskGroup, capacity: Capacity
+        self, store: Store, cleanup: servers.Cleanup, find: Finder, group: TaskGroup, capacity: Capacity
     ) -> None:
         self.store = store
         self.live: dict[str, Episode] = {}
         self.slots = Slots(capacity.max_sandboxes, capacity.max_queued)
-        self.ended: Counter[str] = Counter()
-        """How many have ended here, by status."""
-        self._janitor = janitor
-        self._home = janitor.provider.tenant.home
+        self._ended: Counter[str] = Counter()
+        self._controls = ControlRuns(store.database)
+        self._cleanup = cleanup
+        self._home = cleanup.provider.tenant.home
         self._find = find
         self._group = group
         self._capacity = capacity
         self._taking_over = anyio.Lock()
 
     async def start(self, ref: str, limits: Limits, **labels: Any) -> Episode:
-        task, adapter = await self._find(ref)
-        episode = self._create(task, adapter, status="starting", limits=limits.over(task.limits), **labels)
+        served = await self._find(ref)
+        episode = self._create(served, status="starting", limits=limits.over(served.task.limits), **labels)
         idle_seconds = self._capacity.idle_minutes * 60 or float("inf")
-        self._launch(episode, lambda life: life.play(idle_seconds))
-        return episode
+        return self._launch(episode, lambda: episode.play(idle_seconds))
 
     async def grade(self, ref: str, answer: str, **labels: Any) -> Episode:
-        task, adapter = await self._find(ref)
-        submission = adapter.submission(task, answer)
-        episode = self._create(task, adapter, status="grading", **labels)
-        self._launch(episode, lambda life: life.grade(submission, is_stored=False))
-        return episode
+        served = await self._find(ref)
+        submission = served.adapter.submission(served.task, answer)
+        episode = self._create(served, status="grading", **labels)
+        return self._launch(episode, lambda: episode.grade_answer(submission))
 
-    async def refuse(self, task: Task, adapter: Adapter[Any], reason: str, **labels: Any) -> EpisodeView:
-        """Records an Unscored episode for a task that could not be started, so that its run counts it."""
-        view = self._create(task, adapter, status="starting", **labels).view
+    async def solve(self, ref: str) -> Episode:
+        episode = self._create(await self._find(ref), status="starting", reference=True)
+        return self._launch(episode, episode.play_reference)
+
+    async def refuse(self, served: ServedTask, reason: str, **labels: Any) -> EpisodeView:
+        view = self._create(served, status="starting", **labels).view
         ended = view.model_copy(
             update={"status": "unscored", "reason": printable(reason), "ended": time.time()}
         )
@@ -84,15 +83,16 @@ class Episodes:
     async def regrade(self, id: str) -> None:
         """Grades an Unscored episode again, or one that a dead server left ungraded, and no other."""
         async with self._taking_over:
-            view, custody = await self.store.view(id), await self.store.custody(id)
+            view, ownership = await self.store.view(id), await self.store.ownership(id)
             if view.status == "scored" or (view.status != "running" and id in self.live):
                 return
-            if view.status == "grading" and servers.is_alive(self._home, custody.server):
+            if view.status == "grading" and servers.is_alive(self._home, ownership.server):
                 return
-            if not custody.submitted:
+            if not ownership.submitted:
                 remedy = "start a new episode" if view.is_over else "call submit"
                 raise InputError(f"episode {id} is {view.status} with no stored submission: {remedy}")
-            await self._take_over(custody, view.status, *await self._find(custody.task))
+            self._controls.forget_failures()
+            await self._take_over(ownership, view.status, await self._find(ownership.task))
 
     async def recover(self) -> None:
         """Settles the episodes of dead servers: a stored submission is graded, and lost work is Unscored."""
@@ -101,18 +101,18 @@ class Episodes:
             dead = {server for server in others if not servers.is_alive(self._home, server)}
             for server in dead:
                 self.store.give_up(server)
-            for custody in await self.store.ungraded() if dead else []:
-                if custody.server in dead:
-                    await self._adopt(custody)
+            for ownership in await self.store.ungraded() if dead else []:
+                if ownership.server in dead:
+                    await self._adopt(ownership)
 
     async def stored(self, id: str) -> tuple[EpisodeView, bool]:
         """Its stored view, settled first if its server is dead, and whether it still waits for a server."""
         view = await self.store.view(id)
-        if view.is_over or servers.is_alive(self._home, server := (await self.store.custody(id)).server):
+        if view.is_over or servers.is_alive(self._home, server := (await self.store.ownership(id)).server):
             return view, False
         await self.recover()
         view = await self.store.view(id)
-        return view, not view.is_over and (await self.store.custody(id)).server == server
+        return view, not view.is_over and (await self.store.ownership(id)).server == server
 
     def updated(self, page: EpisodePage) -> EpisodePage:
         """`page`, with what is known of live episodes but not stored until they end."""
@@ -124,84 +124,90 @@ class Episodes:
         ]
         return page.model_copy(update={"episodes": episodes})
 
+    def load(self) -> Load:
+        statuses = Counter(episode.status for episode in self.live.values())
+        return Load(
+            open={status: statuses[status] for status in OPEN_STATUSES},
+            ended={status: self._ended[status] for status in ("scored", "unscored", "abandoned")},
+            sandboxes=self.slots.taken,
+            max_sandboxes=self.slots.most,
+            queued=len(self.slots.queue),
+            pending_writes=len(self.store.database.pending),
+            write_error=self.store.database.write_error,
+        )
+
     async def drain(self) -> None:
         """Ends every running episode, and waits for what is being graded."""
         closed = Ending("abandoned", "the server was closed")
         while self.live:
             for episode in self.live.values():
-                episode.end_for_good(closed)
+                episode.end(closed)
             for episode in list(self.live.values()):
                 await episode.wait(None, "starting", "grading")
             await anyio.lowlevel.checkpoint()
 
-    def _create(self, task: Task, adapter: Adapter[Any], **fields: Any) -> Episode:
-        if self.store.database.trouble:
-            raise InfraError(f"no episode can start: {self.store.database.complaint}")
+    def _create(self, served: ServedTask, **fields: Any) -> Episode:
+        task = served.task
+        if self.store.database.write_error:
+            raise InfraError(f"no episode can start: {self.store.database.write_error_message}")
         if len(self.live) >= self._capacity.max_episodes:
             raise BusyError(f"{len(self.live)} episodes are open: end some with end_episode, then retry")
-        if _needs_sandbox(task):
+        if task.needs_sandbox:
             self.slots.check_room()
         view = EpisodeView(
             episode=f"ep-{int(time.time()):x}{secrets.token_hex(5)}",
             task=task.ref,
             started=time.time(),
-            **{
-                name: getattr(task, name)
-                for name in ("facets", "prompt", "system_prompt", "tools", "systems")
-            },
+            facets=task.facets,
+            prompt=task.prompt,
+            system_prompt=task.system_prompt,
+            tools=task.tools,
+            systems=task.systems,
             **fields,
         )
-        self.store.add(view, _digest(task.id, task.brief), self._grader(task, adapter))
-        return Episode(view, task, adapter, self.store)
+        self.store.add(view, digest(task.id, task.brief))
+        return Episode(view, served, self.store, self._cleanup, self._controls)
 
-    def _launch(self, episode: Episode, live: Callable[[Life], Awaitable[None]]) -> None:
-        id = episode.view.episode
-        turn = self.slots.reserve() if _needs_sandbox(episode.task) else None
-
+    def _launch(self, episode: Episode, way: Callable[[], Awaitable[None]]) -> Episode:
         async def run() -> None:
             try:
-                await live(Life(episode, self.store, self._janitor, turn))
-                self.ended[episode.status] += 1
+                await way()
+                self._ended[episode.status] += 1
             finally:
-                del self.live[id]
-                if turn:
-                    self.slots.release(turn)
+                del self.live[episode.id]
+                if episode.slot:
+                    self.slots.release(episode.slot)
 
-        self.live[id] = episode
+        if episode.task.needs_sandbox:
+            episode.slot = self.slots.reserve()
+        self.live[episode.id] = episode
         self._group.start_soon(run)
+        return episode
 
-    async def _adopt(self, custody: Custody) -> None:
+    async def _adopt(self, ownership: Ownership) -> None:
         """Unasked, a server takes over only what it would grade just as the dead one would have."""
+        provider = self._cleanup.provider
         try:
-            task, adapter = await self._find(custody.task)
-            if self._grader(task, adapter) != custody.grader:
+            served = await self._find(ownership.task)
+            if await grader_digest(served, provider) != ownership.grader:
                 return
             # A sandbox that is held for grading outlives an engine that is down.
-            if not (_needs_sandbox(task) and await self._janitor.provider.refusal()):
-                await self._take_over(custody, "grading", task, adapter)
+            if not (served.task.needs_sandbox and await provider.obstacle()):
+                await self._take_over(ownership, "grading", served)
         except Exception as error:
-            log.debug("episode %s waits for another server: %s", custody.episode, describe(error))
+            log.debug("episode %s waits for another server: %s", ownership.episode, describe(error))
 
-    async def _take_over(self, custody: Custody, status: str, task: Task, adapter: Adapter[Any]) -> None:
-        if _digest(task.id, task.brief) != custody.digest:
-            raise InputError(f"{custody.task} is no longer the task that episode {custody.episode} worked on")
-        if self.store.database.trouble:
-            raise InfraError(self.store.database.complaint)
-        submission = await self.store.submission(custody.episode)
+    async def _take_over(self, ownership: Ownership, status: str, served: ServedTask) -> None:
+        id = ownership.episode
+        if digest(served.task.id, served.task.brief) != ownership.digest:
+            raise InputError(f"{ownership.task} is no longer the task that episode {id} worked on")
+        if self.store.database.write_error:
+            raise InfraError(self.store.database.write_error_message)
+        submission = await self.store.submission(id)
+        grader = await grader_digest(served, self._cleanup.provider)
         with anyio.CancelScope(shield=True):
-            if await self.store.take_over(custody, status, self._grader(task, adapter)):
-                episode = Episode(await self.store.view(custody.episode), task, adapter, self.store)
-                self._launch(episode, lambda life: life.grade(submission, is_stored=True))
-
-    def _grader(self, task: Task, adapter: Adapter[Any]) -> str:
-        """Stands for all that decides a reward besides the submission."""
-        sandbox = self._janitor.provider.name.replace("auto", "docker") if _needs_sandbox(task) else None
-        return _digest(adapter.format, adapter.source.path, adapter.options, task.image, sandbox)
-
-
-def _needs_sandbox(task: Task) -> bool:
-    return "bash" in task.tools
-
-
-def _digest(*parts: object) -> str:
-    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="replace")).hexdigest()[:32]
+            if await self.store.take_over(ownership, status, grader):
+                episode = Episode(
+                    await self.store.view(id), served, self.store, self._cleanup, self._controls
+                )
+                self._launch(episode, lambda: episode.grade_stored(submission, is_tested=ownership.tested))

@@ -14,7 +14,7 @@ from taskbay.episodes.store import Store
 from taskbay.model import InputError, TaskbayError
 from taskbay.sandboxes.base import Provider, Tenant
 from taskbay.sandboxes.locks import is_held
-from taskbay.sandboxes.providers import AutoProvider, make_provider
+from taskbay.sandboxes.providers import make_provider
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.05
@@ -66,23 +66,23 @@ def is_alive(home: Path, server: str) -> bool:
     return False
 
 
-class Janitor:
+class Cleanup:
     """Sees to it that no sandbox stays behind: neither this server's, nor those of dead ones."""
 
     def __init__(self, store: Store, provider: Provider) -> None:
         self.provider = provider
         self._store = store
-        self._enlisting: Write | None = None
+        self._registration: Write | None = None
         self.failure: str | None = None
         """Why sandboxes last could not be removed."""
 
-    async def enlist(self) -> None:
+    async def register(self) -> None:
         """Before a sandbox starts: tells other servers where to look if this one dies."""
-        chosen = await self.provider.choose() if isinstance(self.provider, AutoProvider) else self.provider
-        self._enlisting = self._enlisting or self._store.database.write_soon(
+        chosen = await self.provider.resolve()
+        self._registration = self._registration or self._store.database.write_soon(
             ("INSERT INTO servers VALUES (?, ?)", (self._store.server, chosen.name))
         )
-        await self._store.database.committed(self._enlisting, unless_in_trouble=True)
+        await self._store.database.committed(self._registration, unless_failing=True)
 
     async def reap_dead(self, *, dry_run: bool = False) -> int:
         """Removes the sandboxes of dead servers, except those that grading still needs, and counts them."""
@@ -93,7 +93,7 @@ class Janitor:
     async def close(self) -> None:
         """After the last episode: closes the provider, and removes whatever that has left."""
         await self.provider.close()
-        if self._enlisting and (sandbox := (await self._listed()).get(self._store.server)):
+        if self._registration and (sandbox := (await self._listed()).get(self._store.server)):
             await self._reap(self._store.server, sandbox)
 
     async def _listed(self) -> dict[str, str]:
@@ -102,7 +102,7 @@ class Janitor:
 
     async def _reap(self, server: str, sandbox: str, dry_run: bool = False) -> int:
         """If any of its sandboxes has to stay, the server stays listed for a later try."""
-        held = {handle for custody in await self._store.ungraded() for handle in custody.held}
+        held = {handle for ownership in await self._store.ungraded() for handle in ownership.held}
         found = set()
 
         def is_wanted(owner: str, handle: str) -> bool:

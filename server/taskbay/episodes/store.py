@@ -15,7 +15,7 @@ from taskbay.model import InputError, JsonObject, NotFoundError, Submission, pri
 
 PRIVATE_PREFIX = "private/"
 _OPENING = {"prompt", "system_prompt", "tools", "systems", "limits"}
-_CUSTODY = "episode, task, digest, grader, server, submission"
+_OWNERSHIP = "episode, task, digest, grader, server, submission, tested"
 _STEP_COUNT = "(SELECT count(*) FROM steps WHERE steps.episode = episodes.episode)"
 _SUMMARY = ", ".join(EpisodeSummary.model_fields)
 _RESULT = """episode, task, sample, status, reward, reason, started, ended,
@@ -26,7 +26,7 @@ _RESULTS_PER_READ = 2000
 
 
 @dataclass(frozen=True)
-class Custody:
+class Ownership:
     """Who has an episode, and what another server needs to take it over."""
 
     episode: str
@@ -36,6 +36,8 @@ class Custody:
     server: str
     submitted: bool
     held: tuple[str, ...]
+    tested: bool
+    """Whether a grader has had the `held` sandboxes."""
 
 
 class Store:
@@ -43,12 +45,12 @@ class Store:
         self.database = database
         self.server = server
 
-    def add(self, view: EpisodeView, digest: str, grader: str) -> None:
+    def add(self, view: EpisodeView, digest: str) -> None:
         sql = (
-            "INSERT INTO episodes (episode, task, digest, grader, server, status, started, run, sample, "
-            "reference, facets, notes, opening) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            "INSERT INTO episodes (episode, task, digest, server, status, started, run, sample, "
+            "reference, facets, notes, opening) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         )
-        identity = (view.episode, view.task, digest, grader, self.server, view.status, view.started)
+        identity = (view.episode, view.task, digest, self.server, view.status, view.started)
         labels = (view.run, view.sample, view.reference, json.dumps(view.facets), json.dumps(view.notes))
         self.database.write_soon((sql, (*identity, *labels, _opening(view))))
 
@@ -64,13 +66,18 @@ class Store:
         self.database.write_soon((sql, (*facts, *texts)), size=size)
         return size
 
-    def add_submission(self, episode: str, submission: Submission) -> Write:
-        sql = "UPDATE episodes SET status = 'grading', answer = ?, submission = ? WHERE episode = ?"
+    def add_submission(self, episode: str, submission: Submission, grader: str) -> Write:
+        sql = (
+            "UPDATE episodes SET status = 'grading', answer = ?, submission = ?, grader = ? WHERE episode = ?"
+        )
         answer = submission.answer and printable(submission.answer)
         notes = json.dumps({"state": submission.state, "held": submission.held})
         return self.database.write_soon(
-            (sql, (answer, notes, episode)), *_files(episode, "submission", submission.files)
+            (sql, (answer, notes, grader, episode)), *_files(episode, "submission", submission.files)
         )
+
+    def mark_tested(self, episode: str) -> Write:
+        return self.database.write_soon(("UPDATE episodes SET tested = 1 WHERE episode = ?", (episode,)))
 
     def end(self, view: EpisodeSummary, files: Mapping[str, bytes]) -> Write:
         sql = (
@@ -94,14 +101,14 @@ class Store:
         sql = "UPDATE episodes SET notes = json_patch(notes, ?) WHERE episode = ?"
         self.database.write_soon((sql, (json.dumps(notes), episode)), *_files(episode, "harness", files))
 
-    async def take_over(self, custody: Custody, status: str, grader: str) -> bool:
+    async def take_over(self, ownership: Ownership, status: str, grader: str) -> bool:
         """Makes this the server that grades an episode now in `status`, unless another got there first."""
         sql = (
             "UPDATE episodes SET server = ?, grader = ?, status = 'grading', reason = NULL, ended = NULL "
             "WHERE episode = ? AND server = ? AND status = ?"
         )
-        await self.database.write((sql, (self.server, grader, custody.episode, custody.server, status)))
-        row = await self._row("server, status", custody.episode)
+        await self.database.write((sql, (self.server, grader, ownership.episode, ownership.server, status)))
+        row = await self._row("server, status", ownership.episode)
         return tuple(row) == (self.server, "grading")
 
     async def view(self, episode: str) -> EpisodeView:
@@ -109,18 +116,18 @@ class Store:
         fields = _fields(row)
         return EpisodeView(**json.loads(fields.pop("opening")), **fields)
 
-    async def custody(self, episode: str) -> Custody:
-        return _custody(await self._row(_CUSTODY, episode))
+    async def ownership(self, episode: str) -> Ownership:
+        return _ownership(await self._row(_OWNERSHIP, episode))
 
     async def busy_servers(self) -> list[str]:
         """Those that have open episodes."""
         rows = await self.database.read("SELECT DISTINCT server FROM episodes WHERE ended IS NULL")
         return [server for (server,) in rows]
 
-    async def ungraded(self) -> list[Custody]:
+    async def ungraded(self) -> list[Ownership]:
         """The open episodes that have a stored submission."""
-        sql = f"SELECT {_CUSTODY} FROM episodes WHERE ended IS NULL AND submission IS NOT NULL"
-        return [_custody(row) for row in await self.database.read(sql)]
+        sql = f"SELECT {_OWNERSHIP} FROM episodes WHERE ended IS NULL AND submission IS NOT NULL"
+        return [_ownership(row) for row in await self.database.read(sql)]
 
     async def submission(self, episode: str) -> Submission:
         answer, stored = await self._row("answer, submission", episode)
@@ -193,10 +200,10 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
     return {**dict(row), **{name: json.loads(row[name]) for name in ("facets", "info", "notes")}}
 
 
-def _custody(row: sqlite3.Row) -> Custody:
-    episode, task, digest, grader, server, submission = row
+def _ownership(row: sqlite3.Row) -> Ownership:
+    episode, task, digest, grader, server, submission, tested = row
     held = tuple(json.loads(submission)["held"]) if submission else ()
-    return Custody(episode, task, digest, grader, server, submission is not None, held)
+    return Ownership(episode, task, digest, grader, server, submission is not None, held, bool(tested))
 
 
 def _files(episode: str, role: str, files: Mapping[str, bytes]) -> list[Statement]:

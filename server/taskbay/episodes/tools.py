@@ -1,50 +1,134 @@
-"""The work tools as an agent sees them: names, descriptions and arguments."""
+"""The work tools. Each is one class: its description, its arguments and what it does."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Annotated, Any
 
+import anyio
 from pydantic import Field
 
+from taskbay.adapters.base import Session
 from taskbay.episodes.arguments import Arguments
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import System, ToolSpec
+from taskbay.model import MAX_RESULT_BYTES, InputError, System, ToolError, ToolSpec, clip, suggest
+from taskbay.sandboxes.base import (
+    Sandbox,
+    SandboxFileError,
+    SandboxFileMissingError,
+)
+from taskbay_tools import windows
+from taskbay_tools.edit import EditError, replace_once
 
 MAX_TEXT_CHARACTERS = 16 * 2**20
 MAX_COMMAND_CHARACTERS = 2**20
 BASH_SECONDS = 50
 MAX_BASH_SECONDS = 24 * 3600
+MAX_EDIT_BYTES = 64 * 2**20
+# Logs and numbers take more tokens a byte than code does.
+_OUTPUT_BYTES = 30_000
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
 FilePath = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 
 
-class Bash(Arguments):
+class Workbench:
+    """Carries out the work tools that a task has, on one session."""
+
+    def __init__(self, session: Session, tools: Sequence[str]) -> None:
+        self.session = session
+        self.writing = anyio.Lock(fast_acquire=True)
+        self._names = [*tools, "call_system"] if session.systems else [*tools]
+        self._system_tools = system_tools(session.systems)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        if self.session.sandbox is None:
+            raise ToolError("this task has no sandbox")
+        return self.session.sandbox
+
+    async def call(self, tool: str, arguments: Mapping[str, Any]) -> str:
+        """A system's tool may be called under its own name."""
+        if tool in self._system_tools:
+            system, spec = self._system_tools[tool]
+            tool, arguments = (
+                "call_system",
+                {"system": system, "tool": spec.name, "arguments": dict(arguments)},
+            )
+        if tool not in self._names:
+            known = [name for name in [*self._names, *self._system_tools] if name != "call_system"]
+            raise ToolError(f"this task has no tool {tool[:100]!r}. {suggest(tool[:100], known)}")
+        try:
+            call = WORK_TOOLS[tool].parse(arguments)
+        except InputError as error:
+            raise ToolError(str(error)) from error
+        return await call.perform(self)
+
+
+class WorkTool(Arguments):
+    async def perform(self, bench: Workbench) -> str:
+        raise ToolError("only the episode itself can take a submission")
+
+
+class Bash(WorkTool):
     """Run a command in a new shell in the task's working folder, and get its output and exit code.
     Files and background processes last between calls; `cd` and variables do not. There is no stdin."""
 
     command: str = Field(max_length=MAX_COMMAND_CHARACTERS)
     timeout_seconds: float = Field(BASH_SECONDS, gt=0, le=MAX_BASH_SECONDS)
 
+    async def perform(self, bench: Workbench) -> str:
+        if "\0" in self.command:
+            raise ToolError("a command cannot hold a NUL character; printf '\\0' writes one")
+        result = await bench.sandbox.run(self.command, timeout=self.timeout_seconds, max_output=_OUTPUT_BYTES)
+        output = result.text
+        if result.omitted:
+            output = _footed(output, "[output cut: send it to a file, then use grep, tail or read_file]")
+        if result.timed_out:
+            raise ToolError(
+                f"the command timed out after {self.timeout_seconds:g} s and was stopped. Give a longer "
+                "timeout_seconds, or run it in the background with `nohup COMMAND > /tmp/job.log 2>&1 &` "
+                f"and read its log with `tail /tmp/job.log`. Output so far:\n{output}"
+            )
+        if result.exit_code is None:
+            raise ToolError(f"the command killed its shell; the next one gets a new shell. Output:\n{output}")
+        if result.exit_code or not output:
+            return _footed(output, f"[exit code {result.exit_code}]")
+        return output
 
-class ReadFile(Arguments):
+
+class ReadFile(WorkTool):
     """Read a text file. A long one comes in windows, each ending with the offset of the next."""
 
     path: FilePath
     offset: int = Field(0, ge=0, lt=2**62, description="In bytes.")
     limit: int | None = Field(None, ge=1, description="In bytes.")
 
+    async def perform(self, bench: Workbench) -> str:
+        try:
+            chunk = await bench.sandbox.read(
+                self.path, offset=self.offset, limit=windows.window_size(self.limit)
+            )
+        except SandboxFileError as error:
+            raise _unreadable(self.path, error) from error
+        return windows.render(self.path, chunk.data, self.offset, chunk.file_size)
 
-class WriteFile(Arguments):
+
+class WriteFile(WorkTool):
     """Create or overwrite a whole file, and its folders. To change part of a file, use edit."""
 
     path: FilePath
     content: Text
 
+    async def perform(self, bench: Workbench) -> str:
+        data = self.content.encode()
+        async with bench.writing:
+            await _write(bench.sandbox, self.path, data)
+        return f"Wrote {len(data):,} bytes to {self.path}"
 
-class Edit(Arguments):
+
+class Edit(WorkTool):
     """Replace the one occurrence of old_str in a file with new_str. Copy old_str exactly, whitespace too;
     if it occurs more than once, add the lines around it. On an error the file is unchanged."""
 
@@ -52,23 +136,49 @@ class Edit(Arguments):
     old_str: Text
     new_str: Text
 
+    async def perform(self, bench: Workbench) -> str:
+        async with bench.writing:
+            try:
+                chunk = await bench.sandbox.read(self.path, limit=MAX_EDIT_BYTES)
+                if chunk.file_size > MAX_EDIT_BYTES:
+                    raise SandboxFileError(f"edit takes files of up to {MAX_EDIT_BYTES:,} bytes; use bash")
+                edited = replace_once(chunk.data, self.old_str, self.new_str, self.path)
+            except SandboxFileError as error:
+                raise _unreadable(self.path, error) from error
+            except EditError as error:
+                raise ToolError(str(error)) from error
+            await _write(bench.sandbox, self.path, edited)
+        return f"Edited {self.path}"
 
-class RunSql(Arguments):
+
+class RunSql(WorkTool):
     """Run one read-only SQLite statement on the task's database and see its first rows.
     Use it to look at the data and try a query; give the final query to submit."""
 
     sql: str = Field(max_length=MAX_COMMAND_CHARACTERS)
 
+    async def perform(self, bench: Workbench) -> str:
+        return clip(await bench.session.run_sql(self.sql), MAX_RESULT_BYTES, "select less")
 
-class CallSystem(Arguments):
+
+class CallSystem(WorkTool):
     """Call a tool of one of the task's own systems. The episode's `systems` lists them, with schemas."""
 
     system: str
     tool: str
     arguments: dict[str, Any] = {}
 
+    async def perform(self, bench: Workbench) -> str:
+        systems = {system.name: [tool.name for tool in system.tools] for system in bench.session.systems}
+        if self.system not in systems:
+            raise ToolError(f"no system {self.system!r}. {suggest(self.system, systems)}")
+        if self.tool not in (tools := systems[self.system]):
+            raise ToolError(f"{self.system} has no tool {self.tool!r}. {suggest(self.tool, tools)}")
+        result = await bench.session.call_system(self.system, self.tool, self.arguments)
+        return clip(result, MAX_RESULT_BYTES, "ask for less")
 
-class Submit(Arguments):
+
+class Submit(WorkTool):
     """Hand in your work for grading, once it is finished: nothing can be changed afterwards."""
 
     answer: Text | None = Field(
@@ -76,7 +186,7 @@ class Submit(Arguments):
     )
 
 
-WORK_TOOLS: dict[str, type[Arguments]] = {
+WORK_TOOLS: dict[str, type[WorkTool]] = {
     "bash": Bash,
     "read_file": ReadFile,
     "write_file": WriteFile,
@@ -109,3 +219,20 @@ def system_tools(systems: Sequence[System]) -> dict[str, tuple[str, ToolSpec]]:
 def _spec(name: str) -> ToolSpec:
     arguments = WORK_TOOLS[name]
     return ToolSpec(name=name, description=arguments.description(), input_schema=arguments.input_schema())
+
+
+async def _write(sandbox: Sandbox, path: str, data: bytes) -> None:
+    try:
+        await sandbox.write(path, data)
+    except SandboxFileError as error:
+        raise ToolError(f"Error writing {path}: {error}") from error
+
+
+def _unreadable(path: str, error: SandboxFileError) -> ToolError:
+    if isinstance(error, SandboxFileMissingError):
+        return ToolError(f"Error: {path} not found")
+    return ToolError(f"Error reading {path}: {error}")
+
+
+def _footed(output: str, footer: str) -> str:
+    return f"{output}{footer}" if output[-1:] in ("", "\n") else f"{output}\n{footer}"

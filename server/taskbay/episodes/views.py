@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from taskbay.model import Frozen, JsonObject, Limits, System
+from taskbay.model import Frozen, HasTools, JsonObject, Limits, System
 
 Status = Literal["starting", "running", "grading", "scored", "unscored", "abandoned"]
 OPEN_STATUSES = ("starting", "running", "grading")
@@ -35,7 +35,7 @@ class EpisodeSummary(Frozen):
         return self.status not in OPEN_STATUSES
 
 
-class EpisodeView(EpisodeSummary):
+class EpisodeView(EpisodeSummary, HasTools):
     prompt: str = ""
     system_prompt: str | None = None
     tools: tuple[str, ...] = ()
@@ -91,3 +91,18 @@ class RunCard(Frozen):
     updated: float
     episodes: int
     """Every attempt, also those that were interrupted or done again."""
+
+
+class Load(NamedTuple):
+    """What one server has in hand."""
+
+    open: Mapping[str, int]
+    """Episodes by status, as is `ended`."""
+    ended: Mapping[str, int]
+    sandboxes: int
+    """Episodes that hold sandboxes."""
+    max_sandboxes: int
+    queued: int
+    pending_writes: int
+    write_error: str | None
+    """Why the store cannot be written at the moment."""

@@ -6,8 +6,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from taskbay.bay import Bay
-from taskbay.episodes.outcomes import describe
 from taskbay.episodes.views import EpisodeView
+from taskbay.model import describe
 
 FULL_REWARD = 1 - 1e-9
 

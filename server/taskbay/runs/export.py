@@ -9,8 +9,7 @@ import anyio
 
 from taskbay.adapters.base import Exports
 from taskbay.bay import Bay
-from taskbay.episodes.outcomes import describe
-from taskbay.model import InputError
+from taskbay.model import InputError, describe
 
 
 @dataclass(frozen=True)

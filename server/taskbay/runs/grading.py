@@ -13,8 +13,7 @@ from taskbay.adapters.base import GradesInBulk, GradesLogs, Prediction, ReadsPre
 from taskbay.adapters.rows import Row, peek_rows, read_rows
 from taskbay.bay import Bay
 from taskbay.catalog.tasksets import Entry
-from taskbay.episodes.outcomes import describe
-from taskbay.model import BadRow, InputError, JsonObject, printable
+from taskbay.model import BadRow, InputError, JsonObject, describe, printable
 from taskbay.runs.parallel import map_in_order
 
 LOG_NAME = "test_output.txt"

@@ -120,6 +120,22 @@ class Chunk:
     file_size: int
 
 
+@dataclass(frozen=True)
+class DiskSpace:
+    """Of the disk that a sandbox writes to, in bytes."""
+
+    total: int
+    free: int
+
+
+@dataclass(frozen=True)
+class CpuUse:
+    seconds: float
+    """Processor time that the sandbox's processes have had so far, those that have ended included."""
+    is_runnable: bool
+    """Whether any of them is running, or waiting for a processor or the disk, at this moment."""
+
+
 class Sandbox(ABC):
     """A running sandbox. Relative paths start at `workdir`; `user=None` is the spec's user.
 
@@ -210,6 +226,17 @@ class Sandbox(ABC):
             raise SandboxFileTooLargeError(limit)
         await self.write(path, change(chunk.data), user=user)
 
+    async def disk_space(self) -> DiskSpace | None:
+        """Quick. This and the next two give None where the provider cannot tell."""
+        return None
+
+    async def written_bytes(self) -> int | None:
+        """How much of that disk this sandbox has taken since it started. It may be slow."""
+        return None
+
+    async def cpu_use(self) -> CpuUse | None:
+        return None
+
     async def set_network(self, network: Network) -> None:
         raise InfraError("this sandbox cannot change its network")
 
@@ -232,12 +259,28 @@ class Provider(ABC):
     """Starts sandboxes. Making one is free: it touches no engine until first used."""
 
     name: ClassVar[str]
+    isolates: ClassVar[bool] = True
+    """Whether a sandbox has a file system and processes of its own."""
 
     def __init__(self, tenant: Tenant) -> None:
         self.tenant = tenant
 
+    def __init_subclass__(cls) -> None:
+        # `refusal` is the first release's name for `obstacle`. A provider may define or call either.
+        if method := vars(cls).get("obstacle") or vars(cls).get("refusal"):
+            for name in ("obstacle", "refusal"):
+                setattr(cls, name, method)
+
+    async def resolve(self) -> "Provider":
+        """The provider that does the work: this one, unless it chooses among others. Raises `InfraError`."""
+        return self
+
+    async def image_id(self, image: str) -> str | None:
+        """A text that changes when `image` comes to mean other content. None if that is not known."""
+        return None
+
     @abstractmethod
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         """Why this provider cannot run here, or cannot honour `spec`, and what to do about it."""
 
     @abstractmethod

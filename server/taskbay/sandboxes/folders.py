@@ -89,7 +89,7 @@ class FolderProvider(Provider):
         """Changes when the image does."""
         return await anyio.to_thread.run_sync(fingerprint, image, limiter=self.threads)
 
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         if spec is None:
             return None
         needs = {
@@ -105,8 +105,8 @@ class FolderProvider(Provider):
         return None
 
     async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
-        if refusal := await self.refusal(spec):
-            raise InfraError(refusal)
+        if obstacle := await self.obstacle(spec):
+            raise InfraError(obstacle)
         try:
             record = await self.describe(spec, progress)
             if spec.setup:

@@ -20,15 +20,21 @@ class Lease:
         provider: Provider,
         progress: Callable[[str], None] | None = None,
         before_start: Callable[[], Awaitable[None]] | None = None,
+        before_attach: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         self._provider = provider
         self._progress = progress
         self._before_start = before_start
+        self._before_attach = before_attach
         self._open: dict[str, Sandbox] = {}
 
+    @property
+    def sandboxes(self) -> list[Sandbox]:
+        return list(self._open.values())
+
     async def start(self, spec: SandboxSpec) -> Sandbox:
-        if refusal := await self._provider.refusal(spec):
-            raise InfraError(refusal)
+        if obstacle := await self._provider.obstacle(spec):
+            raise InfraError(obstacle)
         if self._before_start:
             await self._before_start()
         sandbox = await self._provider.start(spec, self._progress)
@@ -37,6 +43,12 @@ class Lease:
 
     async def attach(self, handle: str) -> Sandbox:
         """A sandbox named in `Submission.held`, whether this server started it or an earlier one."""
+        if self._before_attach:
+            await self._before_attach()
+        return await self.adopt(handle)
+
+    async def adopt(self, handle: str) -> Sandbox:
+        """Makes a sandbox that a stopped server left one of this lease's."""
         if handle not in self._open:
             self._open[handle] = await self._provider.attach(handle)
         return self._open[handle]

@@ -112,13 +112,14 @@ class LocalSandbox(FolderSandbox):
 
 class LocalProvider(FolderProvider):
     name = "local"
+    isolates = False
 
     def sandbox(self, folder: Path, record: Record) -> FolderSandbox:
         sandbox = LocalSandbox(folder, record, str(folder / "work"), self.threads)
         sandbox.scratch = str(folder / "tmp")
         return sandbox
 
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         if not os.path.exists("/bin/sh"):
             return "the local sandbox needs /bin/sh: use --sandbox docker, or run taskbay in WSL"
         if spec and isinstance(spec.image, str) and not await self.has_image(spec.image):
@@ -126,7 +127,7 @@ class LocalProvider(FolderProvider):
                 f"the local sandbox takes a folder as its image, and {spec.image!r} is not one: "
                 "use --sandbox docker, or --image REF=FOLDER"
             )
-        return await super().refusal(spec)
+        return await super().obstacle(spec)
 
     async def has_image(self, image: str) -> bool:
         return os.path.isdir(image)

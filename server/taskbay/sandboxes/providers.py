@@ -44,38 +44,38 @@ class AutoProvider(Provider):
         self._candidates: list[Provider] = []
         self._chosen: Provider | None = None
 
-    async def choose(self) -> Provider:
+    async def resolve(self) -> Provider:
         """Raises an `InfraError` that says what to install."""
         if self._chosen:
             return self._chosen
         self._candidates = self._candidates or [
             make(self.tenant, self._warm) for make in (_docker, _bubblewrap)
         ]
-        refusals = []
+        obstacles = []
         for candidate in self._candidates:
-            if not (refusal := await candidate.refusal()):
+            if not (obstacle := await candidate.obstacle()):
                 self._chosen = self._chosen or candidate
                 return self._chosen
-            refusals.append(refusal)
+            obstacles.append(obstacle)
         raise InfraError(
-            f"no sandbox is available. First, {refusals[0]}. Second, {refusals[1]}. "
+            f"no sandbox is available. First, {obstacles[0]}. Second, {obstacles[1]}. "
             "For tasks and agents that you trust, --sandbox local runs with no isolation"
         )
 
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
-            return await (await self.choose()).refusal(spec)
+            return await (await self.resolve()).obstacle(spec)
         except InfraError as error:
             return str(error)
 
     async def has_image(self, image: str) -> bool:
-        return await (await self.choose()).has_image(image)
+        return await (await self.resolve()).has_image(image)
 
     async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
-        return await (await self.choose()).start(spec, progress)
+        return await (await self.resolve()).start(spec, progress)
 
     async def attach(self, handle: str) -> Sandbox:
-        return await (await self.choose()).attach(handle)
+        return await (await self.resolve()).attach(handle)
 
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
         return sum([await provider.reap(is_wanted) for provider in await self._working()])
@@ -93,8 +93,8 @@ class AutoProvider(Provider):
 
     async def _working(self) -> list[Provider]:
         """An earlier server may have chosen otherwise."""
-        await self.refusal()
-        return [candidate for candidate in self._candidates if not await candidate.refusal()]
+        await self.obstacle()
+        return [candidate for candidate in self._candidates if not await candidate.obstacle()]
 
 
 _MAKERS: dict[str, Callable[[Tenant, int], Provider]] = {

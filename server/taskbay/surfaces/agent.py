@@ -42,10 +42,10 @@ def agent_server(bay: Bay, episode: str | Callable[[Context], str]) -> Server[An
         text = types.TextContent(text=full_prompt(await bay.view_episode(episode_of(context))))
         return types.GetPromptResult(messages=[types.PromptMessage(role="user", content=text)])
 
-    live = bay.episodes.live.get(episode) if isinstance(episode, str) else None
+    live = bay.live_episode(episode) if isinstance(episode, str) else None
     return toolbox.new_server(
         "taskbay-agent",
-        instructions=full_prompt(live.view) if live else _GENERAL_INSTRUCTIONS,
+        instructions=full_prompt(live) if live else _GENERAL_INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
         on_list_prompts=list_prompts,

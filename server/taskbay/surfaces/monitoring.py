@@ -12,7 +12,6 @@ from mcp.server.context import CallNext, HandlerResult
 from starlette.responses import JSONResponse, Response
 
 from taskbay.bay import Bay
-from taskbay.episodes.views import OPEN_STATUSES
 from taskbay.surfaces.operator import TOOL_NAMES
 from taskbay.surfaces.toolbox import Context
 
@@ -30,7 +29,7 @@ class _Timings:
 
 class Monitor:
     def __init__(self, bay: Bay) -> None:
-        self._episodes = bay.episodes
+        self._bay = bay
         self._timings: defaultdict[str, _Timings] = defaultdict(_Timings)
         self._calls: Counter[tuple[str, str]] = Counter()
 
@@ -56,10 +55,8 @@ class Monitor:
 
     def health(self) -> Response:
         """Anyone may ask, so it names no path."""
-        if trouble := self._episodes.store.database.trouble:
-            return JSONResponse(
-                {"status": "failing", "reason": f"the store cannot be written: {trouble}"}, 503
-            )
+        if error := self._bay.load().write_error:
+            return JSONResponse({"status": "failing", "reason": f"the store cannot be written: {error}"}, 503)
         return JSONResponse({"status": "ok"})
 
     def metrics(self) -> Response:
@@ -77,21 +74,20 @@ class Monitor:
     def _episode_metrics(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-        episodes, slots, database = self._episodes, self._episodes.slots, self._episodes.store.database
+        load = self._bay.load()
         now = GaugeMetricFamily("taskbay_episodes", "Open episodes.", labels=["status"])
-        statuses = Counter(episode.status for episode in episodes.live.values())
-        for status in OPEN_STATUSES:
-            now.add_metric([status], statuses[status])
+        for status, count in load.open.items():
+            now.add_metric([status], count)
         ended = CounterMetricFamily("taskbay_episodes_ended", "Episodes that have ended.", labels=["status"])
-        for status in ("scored", "unscored", "abandoned"):
-            ended.add_metric([status], episodes.ended[status])
+        for status, count in load.ended.items():
+            ended.add_metric([status], count)
         yield from (now, ended)
         for name, meaning, value in [
-            ("sandboxes", "Episodes that hold sandboxes.", slots.taken),
-            ("sandboxes_limit", "Episodes that may hold sandboxes.", slots.most),
-            ("queued", "Episodes that wait for a sandbox.", len(slots.queue)),
-            ("store_pending_writes", "Writes that are not committed yet.", len(database.pending)),
-            ("store_failing", "1 while the store cannot be written.", bool(database.trouble)),
+            ("sandboxes", "Episodes that hold sandboxes.", load.sandboxes),
+            ("sandboxes_limit", "Episodes that may hold sandboxes.", load.max_sandboxes),
+            ("queued", "Episodes that wait for a sandbox.", load.queued),
+            ("store_pending_writes", "Writes that are not committed yet.", load.pending_writes),
+            ("store_failing", "1 while the store cannot be written.", bool(load.write_error)),
         ]:
             yield GaugeMetricFamily(f"taskbay_{name}", meaning, value)
 

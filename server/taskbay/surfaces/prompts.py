@@ -25,7 +25,7 @@ def handlers(bay: Bay) -> dict[str, Any]:
             raise MCPError(code=types.INVALID_PARAMS, message=f"the one prompt is {SOLVE.name!r}")
         try:
             wanted = (params.arguments or {}).get("task")
-            ref = (await bay.catalog.find(wanted)).task.ref if wanted else (await bay.random_task()).ref
+            ref = await bay.task_ref(wanted) if wanted else (await bay.random_task()).ref
         except TaskbayError as error:
             raise MCPError(code=types.INVALID_PARAMS, message=str(error)) from None
         text = (
@@ -39,7 +39,7 @@ def handlers(bay: Bay) -> dict[str, Any]:
         refs: list[str] = []
         if params.argument.name == "task":
             prefix, _, rest = params.argument.value[:200].partition("/")
-            taskset, query = (prefix, rest) if prefix in bay.catalog.tasksets else (None, f"{prefix} {rest}")
+            taskset, query = (prefix, rest) if prefix in bay.taskset_names else (None, f"{prefix} {rest}")
             refs = [card.ref for card in (await bay.search_tasks(query, taskset)).tasks]
         return types.CompleteResult(completion=types.Completion(values=refs))
 

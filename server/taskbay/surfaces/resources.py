@@ -10,8 +10,7 @@ import mcp_types as types
 from mcp.shared.exceptions import MCPError
 
 from taskbay.bay import Bay
-from taskbay.episodes.outcomes import describe
-from taskbay.model import InputError, NotFoundError, printable
+from taskbay.model import InputError, NotFoundError, describe, printable
 from taskbay.surfaces.toolbox import Context
 
 TEMPLATES = {

@@ -13,8 +13,7 @@ from opentelemetry import trace
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from taskbay.episodes.outcomes import describe
-from taskbay.model import MAX_RESULT_BYTES, JsonObject, ToolError, clip, printable
+from taskbay.model import MAX_RESULT_BYTES, JsonObject, ToolError, clip, describe, printable
 
 Context = ServerRequestContext[Any, Any]
 Reply = str | BaseModel | types.CallToolResult

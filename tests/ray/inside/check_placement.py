@@ -147,7 +147,7 @@ class TestWithABareNode:
         root = shutil.copytree(busybox_root, private / "root", symlinks=True)
         with monkeypatch.context() as patch:
             patch.setenv("TASKBAY_RAY_LABELS", "name=head")
-            refusal = await provider.refusal(SandboxSpec(image=str(root)))
+            refusal = await provider.obstacle(SandboxSpec(image=str(root)))
         assert f"Docker cannot run the path {root} " in refusal
         sandbox = await lease.start(SandboxSpec(image=str(root), workdir="/work"))
         assert await output(sandbox, "hostname; ls -ld /tmp | cut -c-10") == "sandbox\ndrwxrwxrwt\n"

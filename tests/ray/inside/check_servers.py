@@ -82,4 +82,4 @@ def test_a_client_address_is_a_refusal():
 
 async def test_malformed_labels_are_refused(home, monkeypatch):
     monkeypatch.setenv("TASKBAY_RAY_LABELS", "name")
-    assert "KEY=VALUE" in await make_provider("ray", Tenant(home, "test")).refusal()
+    assert "KEY=VALUE" in await make_provider("ray", Tenant(home, "test")).obstacle()

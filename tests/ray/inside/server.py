@@ -15,7 +15,7 @@ from tests.ray.patience import START_TRIES, be_patient
 
 async def join(provider):
     for _ in range(START_TRIES):
-        refusal = await provider.refusal()
+        refusal = await provider.obstacle()
         if "did not start" not in (refusal or ""):
             break
         await anyio.sleep(VALID_SECONDS + 1)
@@ -30,7 +30,7 @@ async def main(image, *sizes):
         async with Lease(provider) as lease:
             for cpus in sizes:
                 await lease.start(SandboxSpec(image=image, cpus=cpus))
-            print("huge:", await provider.refusal(SandboxSpec(image=image, cpus=10**4)), file=sys.stderr)
+            print("huge:", await provider.obstacle(SandboxSpec(image=image, cpus=10**4)), file=sys.stderr)
             print("ready", file=sys.stderr)
             await anext(signals)
     print("closed", file=sys.stderr)

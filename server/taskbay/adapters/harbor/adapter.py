@@ -94,13 +94,13 @@ class HarborAdapter(Adapter[HarborKey]):
             return None
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
-        if provider.name == "local":
+        if not provider.isolates:
             return (
                 "a Harbor task needs a file system of its own, for /tests and /logs: use `--sandbox docker`"
             )
         for spec in await anyio.to_thread.run_sync(lambda: self.key(task).trial.specs()):
-            if refusal := await provider.refusal(spec):
-                return refusal
+            if obstacle := await provider.obstacle(spec):
+                return obstacle
         return None
 
     async def prepare(self, task: Task, key: HarborKey, lease: Lease) -> Session:

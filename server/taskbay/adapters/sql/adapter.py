@@ -41,6 +41,7 @@ class SqlKey(Key):
 
 class SqlAdapter(Adapter[SqlKey]):
     format = "sql"
+    grades_against_reference = True
     options_type = SqlOptions
     options: SqlOptions
     reward_design = "1 if the submitted query gives the gold query's result, by the benchmark's rule, else 0."

@@ -107,9 +107,9 @@ class SweAdapter(Adapter[SweKey]):
         instance = await anyio.to_thread.run_sync(self._instance, task)
         if reason := await anyio.to_thread.run_sync(_obstacle, instance):
             return reason
-        if provider.name == "local" and not shutil.which("git"):
+        if not provider.isolates and not shutil.which("git"):
             return "coding tasks need git: install it"
-        return await provider.refusal(self._spec(task, instance))
+        return await provider.obstacle(self._spec(task, instance))
 
     async def prepare(self, task: Task, key: SweKey, lease: Lease) -> Session:
         spec = self._spec(task, key.instance)

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import anyio
 
 from taskbay.bay import Bay
-from taskbay.episodes.outcomes import describe
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import JsonObject
+from taskbay.model import JsonObject, describe
 from taskbay.runs.rollouts.settings import Protocol, Settings
 
 
@@ -48,11 +47,8 @@ async def play_once(
         card = await bay.get_task(task)
         settings = flags.for_task(card, agent.protocol)
     except Exception as error:  # One bad row or failed download must not stop the others.
-        entry = bay.catalog.resolve(task)
-        return await bay.episodes.refuse(
-            entry.task, entry.adapter, describe(error), run=run, sample=sample, notes=notes
-        )
-    if bay.provider.name == "local" and "bash" in card.tools:
+        return await bay.record_failed_start(task, describe(error), run=run, sample=sample, notes=notes)
+    if card.needs_sandbox and not bay.provider.isolates:
         notes["exposed"] = True
     view = await bay.start_episode(
         task,

@@ -43,12 +43,12 @@ def confine(bay: Bay, command: Command, shown: Sequence[Path]) -> Confinement:
     needed = [real for path in wanted if not _is_within(real := path.resolve(), secrets)]
     in_use = {folder for folder in neighbourhoods if any(path.is_relative_to(folder) for path in needed)}
     wrapper = _wrapper(wanted, _outermost({*secrets, *neighbourhoods} - in_use))
-    if reason := refusal(wrapper):
+    if reason := obstacle(wrapper):
         raise InfraError(reason)
     return Confinement(wrapper, shown, sorted(folder for folder in in_use if _is_within(folder, needed)))
 
 
-def refusal(wrapper: Sequence[str] = ()) -> str | None:
+def obstacle(wrapper: Sequence[str] = ()) -> str | None:
     """Why bubblewrap cannot be used here, at all or with this `wrapper`. It blocks for a moment."""
     if not shutil.which("bwrap"):
         return "bubblewrap is not installed"

@@ -69,7 +69,7 @@ class Run:
         """Work that was submitted is graded, and never done again."""
         if not (earlier := self.earlier.get(slot)):
             return None
-        if earlier.is_over and (await self.bay.episodes.store.custody(earlier.episode)).held:
+        if earlier.is_over and (await self.bay.episodes.store.ownership(earlier.episode)).held:
             return None  # Grading needs the agent's own sandbox, which went with the episode.
         try:
             view = await self.bay.regrade(earlier.episode)

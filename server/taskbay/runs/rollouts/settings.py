@@ -51,7 +51,7 @@ class Settings(Limits):
 
     def for_task(self, task: TaskView, protocol: Protocol, default_minutes: float = 60) -> "Settings":
         """These settings, laid over all that the task and the defaults say."""
-        steps = SANDBOX_STEPS if "bash" in task.tools else TEXT_STEPS if protocol == "text" else QUERY_STEPS
+        steps = SANDBOX_STEPS if task.needs_sandbox else TEXT_STEPS if protocol == "text" else QUERY_STEPS
         defaults = Limits(
             max_steps=0 if protocol == "mcp" else steps, timeout_minutes=default_minutes, auto_submit=False
         )

@@ -40,7 +40,7 @@ def opening(bay: Bay, view: EpisodeView, max_turns: int) -> list[JsonObject]:
             "<answer>SQL</answer> submits your final query and ends the task.\n"
             f"Only the submitted query is graded.{turns}"
         )
-    elif "bash" in view.tools:
+    elif view.needs_sandbox:
         protocol = (
             "End each reply with one of two tags.\n<action>COMMAND</action> runs a command in a new shell in "
             "the task's folder and shows you its output.\n<answer>MESSAGE</answer> hands in your work with a "
@@ -71,7 +71,7 @@ async def take_turn(bay: Bay, dialogue: Dialogue, reply: str) -> Dialogue:
 
 async def _act(bay: Bay, view: EpisodeView, reply: str) -> str:
     is_query = "run_sql" in view.tools
-    if not (is_query or "bash" in view.tools):
+    if not (is_query or view.needs_sandbox):
         return await bay.call(view.episode, "submit", answer=visible(reply))
     if not (found := list(tags(reply))):
         return _REMINDER

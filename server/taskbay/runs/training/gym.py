@@ -143,7 +143,7 @@ async def _start(bay: Bay, task: str, limits: Settings) -> tuple[text.Dialogue, 
     card = await bay.get_task(task)
     settings = limits.for_task(card, "text", default_minutes=0)
     turns = settings.max_steps or 0
-    if "bash" in card.tools and (slots := bay.episodes.slots).taken == slots.most and not slots.queue:
+    if card.needs_sandbox and (slots := bay.episodes.slots).taken == slots.most and not slots.queue:
         # A trainer that resets all its environments before it steps any would wait in silence.
         log.warning("reset waits for one of the %d open episodes to end: see max_sandboxes", slots.most)
     view = await bay.start_episode(task, 0, settings.timeout_minutes, settings.auto_submit)

@@ -17,8 +17,7 @@ from anyio.abc import SocketStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from taskbay.bay import Bay
-from taskbay.episodes.outcomes import describe
-from taskbay.model import InfraError, TaskbayError
+from taskbay.model import InfraError, TaskbayError, describe
 from taskbay.runs.training.service import HEADER, frame, read_frame
 
 

@@ -49,18 +49,18 @@ class BubblewrapProvider(FolderProvider):
     def sandbox(self, folder: Path, record: Record) -> FolderSandbox:
         return BubblewrapSandbox(folder, record, record.workdir or "/", self.threads)
 
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
             if not self._works and (fault := await anyio.to_thread.run_sync(_probe)):
                 return f"bubblewrap cannot run here ({fault}): it needs unprivileged user namespaces"
         except InfraError as error:
             return str(error)
         self._works = True
-        if spec and isinstance(spec.image, str) and (refusal := await self._image_refusal(spec.image)):
-            return refusal
-        return await super().refusal(spec)
+        if spec and isinstance(spec.image, str) and (obstacle := await self._image_obstacle(spec.image)):
+            return obstacle
+        return await super().obstacle(spec)
 
-    async def _image_refusal(self, image: str) -> str | None:
+    async def _image_obstacle(self, image: str) -> str | None:
         if os.path.isdir(image):
             if any(os.path.lexists(os.path.join(image, shell)) for shell in ("bin/sh", "usr/bin/sh")):
                 return None

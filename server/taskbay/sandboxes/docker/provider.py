@@ -35,7 +35,7 @@ class DockerProvider(Provider):
         self._setting_up: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._alive_until = 0.0
 
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         if anyio.current_time() > self._alive_until:
             try:
                 await self._engine.call(lambda api: api.ping())
@@ -57,8 +57,8 @@ class DockerProvider(Provider):
             return False  # Not a valid name.
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
-        if refusal := await self.refusal(spec):
-            raise InfraError(refusal)
+        if obstacle := await self.obstacle(spec):
+            raise InfraError(obstacle)
         images = [
             await self._prepared(each, progress) for each in (spec, *(side.spec for side in spec.services))
         ]

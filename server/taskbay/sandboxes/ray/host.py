@@ -56,12 +56,12 @@ class Host:
     async def offer(self, spec: SandboxSpec | None, travels: bool) -> Offer:
         """If the spec's image `travels`, it is a path of the server's that is yet to come."""
         if spec is None or not isinstance(spec.image, str):
-            return Offer(await self._provider.refusal(spec))
+            return Offer(await self._provider.obstacle(spec))
         if travels:
-            refusal = await self._provider.refusal(spec.model_copy(update={"image": sys.executable}))
-            return Offer(refusal and refusal.replace(sys.executable, spec.image))
-        refusal = await self._provider.refusal(spec)
-        return Offer(refusal, not refusal and await self._provider.has_image(spec.image))
+            obstacle = await self._provider.obstacle(spec.model_copy(update={"image": sys.executable}))
+            return Offer(obstacle and obstacle.replace(sys.executable, spec.image))
+        obstacle = await self._provider.obstacle(spec)
+        return Offer(obstacle, not obstacle and await self._provider.has_image(spec.image))
 
     async def kills_for_memory(self) -> bool:
         return os.environ.get("RAY_memory_monitor_refresh_ms") != "0"  # noqa: SIM112

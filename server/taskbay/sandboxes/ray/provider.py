@@ -55,7 +55,7 @@ class RayProvider(Provider):
         """The nodes on which we have left an image or a set-up."""
         self._inspected: set[str] = set()
 
-    async def refusal(self, spec: SandboxSpec | None = None) -> str | None:
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
             survey = await self._surveys.of(spec)
         except InfraError as error:
@@ -64,14 +64,14 @@ class RayProvider(Provider):
             demand = Demand.of(spec)
             if not any(demand.fits(machine.resources) for machine in survey.machines.values()):
                 return f"the local Ray cluster has no node with {demand}: set RAY_ADDRESS to a larger one"
-        return survey.refusal
+        return survey.obstacle
 
     async def has_image(self, image: str) -> bool:
         return parcels.travels(image) or bool(await holders(image))
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
-        if refusal := await self.refusal(spec):
-            raise InfraError(refusal)
+        if obstacle := await self.obstacle(spec):
+            raise InfraError(obstacle)
         handle = f"ray-{secrets.token_hex(10)}"
         entry = _SANDBOXES[handle] = _Entry(self.tenant)
         try:
@@ -124,7 +124,7 @@ class RayProvider(Provider):
 
     async def _start_anywhere(self, handle: str, spec: SandboxSpec, progress: Progress) -> RaySandbox:
         survey = await self._surveys.of(spec)
-        shunned = {id for id, answer in survey.offers.items() if answer.refusal}
+        shunned = {id for id, answer in survey.offers.items() if answer.obstacle}
         if survey.machines.keys() - shunned - (suspects := ROSTER.suspects()):
             shunned |= suspects
         losses = 0
@@ -172,8 +172,8 @@ class RayProvider(Provider):
         if not machine:
             raise NodeLostError("the Ray node that was chosen was lost at once")
         node = stack.enter_context(ROSTER.using(machine))
-        if id not in survey.offers and (refusal := (await offer(machine, spec)).refusal):
-            raise _DeclinedError(refusal)
+        if id not in survey.offers and (obstacle := (await offer(machine, spec)).obstacle):
+            raise _DeclinedError(obstacle)
         await self._inspect(node)
         stack.callback(node.touch)
         stack.push_async_callback(release, node, (handle,))

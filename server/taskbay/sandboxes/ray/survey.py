@@ -23,11 +23,11 @@ class Survey:
         self.offers: dict[str, Offer] = {}
 
     @property
-    def refusal(self) -> str | None:
+    def obstacle(self) -> str | None:
         """A cluster with no node yet refuses nothing, as its autoscaler may add one."""
-        refusals = [offer.refusal for offer in self.offers.values()]
-        if refusals and all(refusals):
-            return f"no Ray node can run this sandbox: {'; '.join(sorted(set(map(str, refusals)))[:3])}"
+        obstacles = [offer.obstacle for offer in self.offers.values()]
+        if obstacles and all(obstacles):
+            return f"no Ray node can run this sandbox: {'; '.join(sorted(set(map(str, obstacles)))[:3])}"
         return None
 
     async def ask(self, asked: Collection[Machine], spec: SandboxSpec | None, patience: float) -> None:
@@ -35,7 +35,7 @@ class Survey:
 
         async def one(machine: Machine) -> None:
             self.offers[machine.id] = answer = await offer(machine, spec)
-            if not answer.refusal:
+            if not answer.obstacle:
                 scope.deadline = min(scope.deadline, anyio.current_time() + patience)
 
         async with anyio.create_task_group() as group:
@@ -91,6 +91,6 @@ async def _conduct(spec: SandboxSpec | None) -> Survey:
         [each for each in survey.machines.values() if each not in resting], spec, STRAGGLER_SECONDS
     )
     for machine in resting:
-        if all(answer.refusal for answer in survey.offers.values()):
+        if all(answer.obstacle for answer in survey.offers.values()):
             await survey.ask([machine], spec, 0)
     return survey

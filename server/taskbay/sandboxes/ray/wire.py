@@ -39,7 +39,7 @@ _ERRORS: tuple[type[Exception], ...] = (
 class Offer:
     """What a node says to a spec."""
 
-    refusal: str | None
+    obstacle: str | None
     has_image: bool = False
 
 

@@ -9,8 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from taskbay.bay import Bay
-from taskbay.episodes.outcomes import describe
-from taskbay.model import InfraError, InputError, NotFoundError
+from taskbay.model import InfraError, InputError, NotFoundError, describe
 from taskbay.surfaces.access import Access
 from taskbay.surfaces.explorer.gate import Gate
 from taskbay.surfaces.explorer.pages import browse, episodes, messages, task

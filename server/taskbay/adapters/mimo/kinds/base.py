@@ -53,7 +53,7 @@ class Kind(ABC, Generic[KeyT]):
     def grading(self, task: Task) -> str: ...
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
-        return await provider.refusal(self.spec(task))
+        return await provider.obstacle(self.spec(task))
 
     @abstractmethod
     async def prepare(self, task: Task, key: KeyT, lease: Lease) -> Session: ...

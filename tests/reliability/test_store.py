@@ -136,7 +136,8 @@ async def test_a_reward_is_kept_whatever_its_details_hold(tmp_path, monkeypatch)
     monkeypatch.setattr(Toy, "grade", grade)
     async with Bay.open(write_toy(tmp_path)) as bay, Client(operator_server(bay)) as client:
         told = await ask(client, "grade", task="t0", answer="")
-        assert (told["reward"], told["reason"], told["info"]) == (0, "test_? failed", {"?": "Infinity"})
+        info = {"raw_reward": 0, "?": "Infinity"}
+        assert (told["reward"], told["reason"], told["info"]) == (0, "test_? failed", info)
         assert (await ask(client, "get_episode", episode=told["episode"]))["reward"] == 0
 
 

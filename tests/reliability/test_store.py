@@ -130,15 +130,15 @@ async def test_no_argument_keeps_a_reward_from_the_operator(tmp_path, folder_ima
 
 async def test_a_reward_is_kept_whatever_its_details_hold(tmp_path, monkeypatch):
     async def grade(*_):
-        outcome = Scored(reward=0, reason="test_\udcff failed", info={"\udcff": float("inf")})
+        outcome = Scored(reward=0.5, reason="test_\udcff failed", info={"\udcff": float("inf")})
         return outcome.model_copy(update={"files": {"log": object()}})
 
     monkeypatch.setattr(Toy, "grade", grade)
     async with Bay.open(write_toy(tmp_path)) as bay, Client(operator_server(bay)) as client:
         told = await ask(client, "grade", task="t0", answer="")
-        info = {"raw_reward": 0, "?": "Infinity"}
-        assert (told["reward"], told["reason"], told["info"]) == (0, "test_? failed", info)
-        assert (await ask(client, "get_episode", episode=told["episode"]))["reward"] == 0
+        info = {"raw_reward": 0.5, "?": "Infinity"}
+        assert (told["reward"], told["reason"], told["info"]) == (0.5, "test_? failed", info)
+        assert (await ask(client, "get_episode", episode=told["episode"]))["reward"] == 0.5
 
 
 async def test_one_bad_write_stalls_no_other(tmp_path):

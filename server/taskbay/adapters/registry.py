@@ -1,9 +1,11 @@
-"""Finds the adapters, built in or installed, and the one that a source needs."""
+"""Finds the adapters, built in, installed or importable, and the one that a source needs."""
 
+import inspect
 import logging
 import pkgutil
+import sys
 from functools import cache
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
@@ -37,13 +39,41 @@ def adapter_types() -> dict[str, AdapterType]:
     return found
 
 
-def adapter_type(format: str) -> AdapterType:
+def adapter_type(format: str | AdapterType, folder: Path | None = None) -> AdapterType:
+    """`format` is a name, `module:Class` or the class. The module may be here or in `folder` too."""
+    if not isinstance(format, str):
+        return _checked(format, repr(format))
+    if ":" in format:
+        return _checked(_imported(format, folder or Path.cwd()), format)
     if format in _built_in():  # Spares loading the others.
-        adapter: AdapterType = import_module(f"taskbay.adapters.{format}").ADAPTER
-        return adapter
+        return _checked(import_module(f"taskbay.adapters.{format}").ADAPTER, format)
     if format not in adapter_types():
-        raise InputError(f"unknown format {format!r}. {suggest(format, adapter_types())}")
+        advice = f"{suggest(format, adapter_types())} An adapter that is not installed is module:Class."
+        raise InputError(f"unknown format {format!r}. {advice}")
     return adapter_types()[format]
+
+
+def _imported(format: str, folder: Path) -> object:
+    module = format.partition(":")[0]
+    if module.endswith(".py") or not all(word.isidentifier() for word in format.replace(":", ".").split(".")):
+        raise InputError(f"format {format}: write module:Class, as in quiz:QuizAdapter for the file quiz.py")
+    # Last, so that no file there takes the place of a library.
+    sys.path += [place for place in (str(folder), str(Path.cwd())) if place not in sys.path]
+    invalidate_caches()
+    try:
+        return pkgutil.resolve_name(format)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"format {format} cannot be loaded: {type(error).__name__}: {error}") from error
+
+
+def _checked(adapter: object, name: str) -> AdapterType:
+    if not (isinstance(adapter, type) and issubclass(adapter, Adapter)):
+        raise InputError(f"format {name} is not a subclass of taskbay.adapters.base.Adapter")
+    if inspect.isabstract(adapter):
+        raise InputError(f"format {name} lacks the methods {', '.join(sorted(adapter.__abstractmethods__))}")
+    if not isinstance(getattr(adapter, "format", None), str):
+        raise InputError(f'format {name} needs a name: give the class format = "NAME"')
+    return adapter
 
 
 def detect(path: Path) -> AdapterType:

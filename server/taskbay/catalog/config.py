@@ -10,6 +10,7 @@ from typing import Any
 from platformdirs import user_data_path
 from pydantic import ValidationError
 
+from taskbay.adapters.registry import AdapterType
 from taskbay.adapters.rows import ROW_SUFFIXES, read_text
 from taskbay.model import Frozen, InputError, JsonObject, Limits, explain, suggest
 
@@ -31,7 +32,7 @@ class CommonOptions(Limits):
 class TasksetConfig(Frozen):
     name: str
     location: str
-    format: str | None = None
+    format: str | type[Any] | None = None
     options: dict[str, Any] = {}
     folder: Path
     """Where relative paths in `location` and `options` start."""
@@ -47,7 +48,9 @@ def home_folder(home: str | Path | None = None) -> Path:
     return Path(home or os.environ.get("TASKBAY_HOME") or user_data_path("taskbay")).expanduser().resolve()
 
 
-def load_config(sources: Sequence[str | Path], file: str | Path | None, format: str | None) -> Config:
+def load_config(
+    sources: Sequence[str | Path], file: str | Path | None, format: str | AdapterType | None
+) -> Config:
     """A source picks the file's task set of that name or path. With no sources, all of them are served."""
     is_named = file is not None
     if file is None and Path(CONFIG_NAME).is_file():
@@ -126,4 +129,6 @@ def _taskset(path: Path, name: str, table: Mapping[str, Any]) -> TasksetConfig:
     if "/" in name:
         raise InputError(f"{path}: the task set name {name!r} must not contain a slash")
     format = options.pop("format", None)
+    if not isinstance(format, str | None):
+        raise InputError(f'{path}: tasksets.{name}.format must be "NAME" or "module:Class"')
     return TasksetConfig(name=name, location=source, format=format, options=options, folder=path.parent)

@@ -1,13 +1,11 @@
 """One source, with the adapter and the index that fit it as it is now."""
 
-import hashlib
 import json
 import logging
 import os
 import sqlite3
-import sys
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +21,8 @@ from taskbay.adapters.hub import HubCopy, open_hub
 from taskbay.adapters.rows import read_text
 from taskbay.catalog.config import CommonOptions, TasksetConfig
 from taskbay.catalog.index import LAYOUT_VERSION, Index, build_index
-from taskbay.model import BadRow, InfraError, InputError, Limits, Task, TaskbayError, explain, suggest
+from taskbay.catalog.versions import code_version, file_version
+from taskbay.model import BadRow, InfraError, InputError, Limits, Task, TaskbayError, digest, explain, suggest
 
 log = logging.getLogger(__name__)
 
@@ -55,13 +54,13 @@ class Taskset:
         self._check_seconds = self._checked_at = 0.0
         adopt = partial(self._adopt, path, hub, config, shared_options)
         # Detection imports every adapter. Its last verdict holds for as long as the index fits the source.
-        verdict = home / "cache" / "formats" / _digest(path)
+        verdict = home / "cache" / "formats" / digest(path)
         if not config.format:
             with suppress(OSError, ValueError, sqlite3.Error, TaskbayError):
                 adopt(registry.adapter_type(verdict.read_text()))
                 self.edition = self._load(may_index=False)
                 return
-        adopt(registry.adapter_type(config.format) if config.format else registry.detect(path))
+        adopt(registry.adapter_type(config.format, config.folder) if config.format else registry.detect(path))
         self.edition = self._load()
         if not config.format:
             with suppress(OSError):
@@ -125,16 +124,15 @@ class Taskset:
 
     def _fingerprint(self, adapter: Adapter[Any]) -> str:
         try:
-            return _digest(_stamps([*adapter.watched(), *filter(None, [self.common.only])]))
+            return file_version([*adapter.watched(), *filter(None, [self.common.only])])
         except OSError as error:
             raise InputError(f"cannot read {self.source.path}: {error.strerror}") from error
 
     def _load(self, *, may_index: bool = True) -> Edition:
         adapter = self._type(self.source, self._options)
         fingerprint = self._fingerprint(adapter)
-        settings = _digest([self.name, self.source.path, self.format, self._options, self.common.only])
-        code = Path(sys.modules[self._type.__module__].__file__ or "").parent.glob("*.py")
-        version = _digest([LAYOUT_VERSION, fingerprint, _stamps(code)])
+        settings = digest(self.name, self.source.path, self._type, self._options, self.common.only)
+        version = digest(LAYOUT_VERSION, fingerprint, code_version(self._type))
         path = self._home / "cache" / "index" / f"{settings}-{version}.sqlite"
         try:
             index = Index(path)
@@ -179,7 +177,11 @@ def _locate(config: TasksetConfig, options: Mapping[str, Any], home: Path) -> tu
             raise InputError(f"{config.location}: no such file or folder")
         return path, None
     hub = open_hub(config.location, home / "cache" / "hub")
-    types = [registry.adapter_type(config.format)] if config.format else registry.adapter_types().values()
+    types = (
+        [registry.adapter_type(config.format, config.folder)]
+        if config.format
+        else registry.adapter_types().values()
+    )
     needed = {name for adapter in types for name in adapter.hub_files(hub.files, options)}
     if not needed:
         shown = ", ".join(hub.files[:12]) + ", ..." * (len(hub.files) > 12)
@@ -221,18 +223,3 @@ def _listed_tasks(path: Path) -> set[str]:
                 f"{path}, line {number}: expected a ref, or JSON with `task` and `ok`"
             ) from error
     return listed
-
-
-def _stamps(paths: Iterable[Path]) -> list[tuple[object, ...]]:
-    stamps: list[tuple[object, ...]] = []
-    for path in sorted(map(str, paths)):
-        try:
-            stat = os.stat(path)
-            stamps.append((path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        except OSError:
-            stamps.append((path,))
-    return stamps
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode(errors="replace")).hexdigest()[:16]

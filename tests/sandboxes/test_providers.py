@@ -34,7 +34,7 @@ async def test_unknown_name_points_to_the_right_one(open_provider):
 
 
 async def test_auto_prefers_docker(open_provider, docker):
-    assert (await open_provider("auto").choose()).name == "docker"
+    assert (await open_provider("auto").resolve()).name == "docker"
 
 
 async def test_auto_says_what_to_install_and_looks_again(open_provider, bubblewrap, no_engine, monkeypatch):
@@ -43,7 +43,7 @@ async def test_auto_says_what_to_install_and_looks_again(open_provider, bubblewr
         patch.setenv("PATH", "")
         refusal = await auto.obstacle()
     assert "install Docker" in refusal and "install the package `bubblewrap`" in refusal
-    assert (await auto.choose()).name == "bubblewrap"
+    assert (await auto.resolve()).name == "bubblewrap"
     assert "--image REF=PATH" in await auto.obstacle(SandboxSpec(image="some/image"))
 
 

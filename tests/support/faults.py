@@ -46,8 +46,8 @@ def is_running(pid):
 
 
 @contextmanager
-def small_disk(folder, megabytes):
-    command = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", folder]
+def small_disk(folder, megabytes, inodes=100_000):
+    command = ["mount", "-t", "tmpfs", "-o", f"size={megabytes}m,nr_inodes={inodes}", "tmpfs", folder]
     machine.require(
         subprocess.run(command, capture_output=True).returncode == 0, "the right to mount a tmpfs"
     )

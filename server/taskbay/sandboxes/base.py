@@ -15,7 +15,7 @@ MAX_TRANSFER_BYTES = 256 * 2**20
 
 
 class SandboxLostError(InfraError):
-    """The engine, the node or the container went away. Nothing inside a sandbox can cause this."""
+    """The sandbox was ended from outside, or its engine or node went away. Nothing inside can cause this."""
 
 
 class NodeLostError(SandboxLostError):
@@ -131,7 +131,10 @@ class DiskSpace:
 @dataclass(frozen=True)
 class CpuUse:
     seconds: float
-    """Processor time that the sandbox's processes have had so far, those that have ended included."""
+    """Processor time that the sandbox's processes have had so far, those that have ended included.
+
+    Under a limit of less than one CPU, a second's allowance counts as a second.
+    """
     is_runnable: bool
     """Whether any of them is running, or waiting for a processor or the disk, at this moment."""
 

@@ -170,6 +170,10 @@ tb_kill_all() {
 
 # --- Files ---
 
+tb_disk() {
+    tb_line=$(stat -f -c '%S %b %a %c %d' /) && tb_say ok $tb_line
+}
+
 # PATH. Says why there is nothing to be seen there.
 tb_absent() {
     tb_folder=${1%/*}

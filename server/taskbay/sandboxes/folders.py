@@ -14,10 +14,21 @@ from pathlib import Path
 
 import anyio
 import anyio.to_thread
+import psutil
 from pydantic import ValidationError
 
 from taskbay.model import Frozen, InfraError
-from taskbay.sandboxes.base import Build, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
+from taskbay.sandboxes import usage
+from taskbay.sandboxes.base import (
+    Build,
+    CpuUse,
+    DiskSpace,
+    Provider,
+    Sandbox,
+    SandboxLostError,
+    SandboxSpec,
+    Tenant,
+)
 from taskbay.sandboxes.shell import ROOT, ShellSandbox
 
 RECORD = "sandbox.json"
@@ -46,6 +57,7 @@ class FolderSandbox(ShellSandbox):
         self.record = record
         self.entrypoint = record.entrypoint
         self.threads = threads
+        self._cpu = usage.CpuMeter(self.owns)
 
     @property
     @abstractmethod
@@ -59,6 +71,23 @@ class FolderSandbox(ShellSandbox):
     @abstractmethod
     async def halt(self) -> None:
         """Ends all its processes."""
+
+    @abstractmethod
+    def owns(self, process: psutil.Process) -> bool:
+        """Whether a process is this sandbox's. Descendants of such a one need not be recognised."""
+
+    async def disk_space(self) -> DiskSpace:
+        return usage.disk_space(self.folder.parent)
+
+    async def written_bytes(self) -> int | None:
+        try:
+            started = (self.folder / RECORD).stat().st_mtime_ns
+        except OSError:
+            return None
+        return await anyio.to_thread.run_sync(usage.bytes_changed, self.folder, started, limiter=self.threads)
+
+    async def cpu_use(self) -> CpuUse:
+        return await self._cpu.read()
 
     def shell_user(self, user: str | None) -> str | None:
         if super().shell_user(user) not in (None, ROOT):
@@ -88,6 +117,9 @@ class FolderProvider(Provider):
     async def version(self, image: Path) -> str:
         """Changes when the image does."""
         return await anyio.to_thread.run_sync(fingerprint, image, limiter=self.threads)
+
+    async def image_id(self, image: str) -> str | None:
+        return await self.version(Path(image).resolve()) if os.path.exists(image) else None
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         if spec is None:
@@ -151,6 +183,7 @@ class FolderProvider(Provider):
             sandbox.folder.mkdir()
             (sandbox.folder / RECORD).write_text(record.model_dump_json())
             await sandbox.create()
+            (sandbox.folder / RECORD).touch()  # What changes from now on is the sandbox's own writing.
             await sandbox.survey()
         except BaseException:
             await sandbox.close()

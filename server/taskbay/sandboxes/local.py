@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import anyio.to_thread
+import psutil
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError
@@ -68,6 +69,10 @@ class LocalSandbox(FolderSandbox):
         await anyio.to_thread.run_sync(
             _copy_writable, self.record.layers[-1], self.files, limiter=self.threads
         )
+
+    def owns(self, process: psutil.Process) -> bool:
+        env = process.environ()
+        return bool(env.get("TMPDIR") == self.scratch or env.get("TASKBAY_JOB", "").startswith(self.handle))
 
     def locate(self, path: str) -> str:
         located = super().locate(path)

@@ -84,6 +84,9 @@ class BubblewrapProvider(FolderProvider):
         except InfraError:
             return False
 
+    async def image_id(self, image: str) -> str | None:
+        return await super().image_id(image) or await self._images.content_id(image)
+
     async def describe(self, spec: SandboxSpec, progress: Progress | None) -> Record:
         root, config = await self._root(str(spec.image), progress)
         if self._overlays is None:
@@ -101,7 +104,7 @@ class BubblewrapProvider(FolderProvider):
 
     async def version(self, image: Path) -> str:
         """Walking a root file system takes longer than a start, so each server does it once."""
-        if image not in self._versions:
+        if image not in self._versions or image.is_file():
             self._versions[image] = await super().version(image)
         return self._versions[image]
 

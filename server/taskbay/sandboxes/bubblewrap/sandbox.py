@@ -14,6 +14,7 @@ from pathlib import Path
 
 import anyio
 import anyio.to_thread
+import psutil
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError
@@ -31,6 +32,10 @@ ISOLATION = ("--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--c
 CAPABILITIES = ("CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_NET_BIND_SERVICE")
 KERNEL_FOLDERS = ("dev", "proc", "sys")
 POLL_SECONDS = 0.005
+EXIT_SECONDS = 1
+# Bubblewrap's parent, which outlives the server. It leaves the info file only after a SIGKILL, which
+# cannot come from inside. A removal, unlike a note, works on a full disk.
+SUPERVISOR = '"$@"; [ $? -eq 137 ] || command -p rm -f "$0"'
 
 
 class BubblewrapSandbox(FolderSandbox):
@@ -43,6 +48,11 @@ class BubblewrapSandbox(FolderSandbox):
     @property
     def _pipes(self) -> Path:
         return self.folder / "pipes"
+
+    @property
+    def _info(self) -> Path:
+        """Where bubblewrap names the sandbox's process 1."""
+        return self.folder / "info.json"
 
     async def create(self) -> None:
         for folder in (self.files, self._pipes, self.folder / "overlay"):
@@ -59,6 +69,9 @@ class BubblewrapSandbox(FolderSandbox):
             await self._launch()
 
     async def restart(self) -> None:
+        # After a restart, process 1 is a program that the agent could replace, so its end proves nothing.
+        if not self.channels.restarts and await self._ends_within(EXIT_SECONDS) and self._info.exists():
+            raise SandboxLostError(f"the sandbox {self.handle} was killed from outside")
         await self.halt()
         if not self.folder.exists():
             raise SandboxLostError(f"the sandbox {self.handle} has been removed")
@@ -68,14 +81,29 @@ class BubblewrapSandbox(FolderSandbox):
             raise SandboxBrokenError(f"the sandbox can no longer start: {error.strerror}") from error
 
     async def halt(self) -> None:
+        if self._alive() and (pid := self._init_pid()):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        await self._ends_within(ANSWER_SECONDS)
+        self._info.unlink(missing_ok=True)
+
+    def owns(self, process: psutil.Process) -> bool:
+        return bool(process.pid == self._init_pid())
+
+    def _init_pid(self) -> int | None:
         with suppress(OSError, ValueError, KeyError):
-            info = json.loads((self.folder / "info.json").read_bytes())
+            info = json.loads(self._info.read_bytes())
             # The id may since have gone to another process.
-            if self._alive() and os.stat(f"/proc/{info['child-pid']}/ns/pid").st_ino == info["pid-namespace"]:
-                os.kill(info["child-pid"], signal.SIGKILL)
-        with anyio.move_on_after(ANSWER_SECONDS):
+            if os.stat(f"/proc/{info['child-pid']}/ns/pid").st_ino == info["pid-namespace"]:
+                return int(info["child-pid"])
+        return None
+
+    async def _ends_within(self, seconds: float) -> bool:
+        with anyio.move_on_after(seconds):
             while self._alive() or (self._process and self._process.poll() is None):
                 await anyio.sleep(POLL_SECONDS)
+            return True
+        return False
 
     async def open_shell(self, user: str | None) -> ByteStream:
         name = secrets.token_hex(8)
@@ -130,10 +158,20 @@ class BubblewrapSandbox(FolderSandbox):
             options = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=self.folder))
             options.write(b"".join(os.fsencode(option) + b"\0" for option in self._options()))
             options.seek(0)
-            info = stack.enter_context((self.folder / "info.json").open("wb"))
+            info = stack.enter_context(self._info.open("w+b"))
             passed = (options.fileno(), info.fileno())
+            command = [
+                program(),
+                "--args",
+                str(passed[0]),
+                "--info-fd",
+                str(passed[1]),
+                "/bin/sh",
+                "-c",
+                init,
+            ]
             self._process = subprocess.Popen(
-                [program(), "--args", str(passed[0]), "--info-fd", str(passed[1]), "/bin/sh", "-c", init],
+                ["/bin/sh", "-c", SUPERVISOR, self._info, *command],
                 stdin=stack.enter_context((self.folder / "control").open("r+b", buffering=0)),
                 stdout=subprocess.DEVNULL,
                 stderr=stack.enter_context((self.folder / "log").open("wb")),
@@ -143,11 +181,12 @@ class BubblewrapSandbox(FolderSandbox):
                 preexec_fn=signal_reset(),
             )
             with anyio.move_on_after(ANSWER_SECONDS):
-                while self._process.poll() is None and not Path(info.name).read_bytes().endswith(b"}\n"):
+                while self._process.poll() is None and not os.pread(info.fileno(), 4096, 0).endswith(b"}\n"):
                     await anyio.sleep(POLL_SECONDS)
 
     def _options(self) -> list[str | Path]:
         options: list[str | Path] = [*ISOLATION, "--as-pid-1", "--new-session", "--hostname", "sandbox"]
+        options.append("--die-with-parent")
         if self.record.public:
             options.append("--share-net")
         for capability in CAPABILITIES:

@@ -79,6 +79,33 @@ class LifeChecks(Fixtures):
             await dropped.close()
             await new.close()
 
+    async def test_disk_use_is_measured(self, start: Start) -> None:
+        sandbox, neighbour = await start(), await start()
+        if (space := await sandbox.disk_space()) is None:
+            pytest.skip("this provider does not measure disks")
+        await output(sandbox, "head -c 5000000 /dev/urandom > ballast")
+        assert 0 < space.free <= space.total
+        assert 5_000_000 <= (await sandbox.written_bytes() or 0) < 6_000_000
+        assert (await neighbour.written_bytes() or 0) < 1_000_000
+
+    async def test_processor_use_is_measured(self, start: Start) -> None:
+        sandbox, neighbour = await start(), await start()
+        await output(sandbox, "(while :; do :; done) > /dev/null 2>&1 &")
+        with anyio.fail_after(PATIENCE):
+            while (use := await sandbox.cpu_use()) and use.seconds < 0.5:
+                await anyio.sleep(0.1)
+        if use is None:
+            pytest.skip("this provider does not measure processor time")
+        idle = await neighbour.cpu_use()
+        assert use.is_runnable
+        assert idle and not idle.is_runnable and idle.seconds < 0.4
+
+    async def test_image_id_is_steady(self, provider: Provider, image: str, sandbox: Sandbox) -> None:
+        before = await provider.image_id(image)
+        await sandbox.write("file", b"")
+        assert await provider.image_id(image) == before
+        assert await provider.image_id("/no/such/image") is None
+
 
 class IsolationChecks(Fixtures):
     @pytest.mark.parametrize(

@@ -1,24 +1,42 @@
 """A sandbox that is a container."""
 
+import socket
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import anyio
 from anyio.abc import ByteStream
 
 from taskbay.model import Frozen, InfraError
-from taskbay.sandboxes.base import Network, Sandbox, SandboxBrokenError, SandboxFileError, SandboxLostError
+from taskbay.sandboxes import usage
+from taskbay.sandboxes.base import (
+    CpuUse,
+    DiskSpace,
+    Network,
+    Sandbox,
+    SandboxBrokenError,
+    SandboxFileError,
+    SandboxLostError,
+)
 from taskbay.sandboxes.channel import ChannelClosedError
 from taskbay.sandboxes.docker import networks
+from taskbay.sandboxes.docker import usage as engine_usage
 from taskbay.sandboxes.docker.engine import Engine, EngineDownError, EngineRefusedError
 from taskbay.sandboxes.docker.images import HOME_LABEL
 from taskbay.sandboxes.docker.lifeline import Lifeline
 from taskbay.sandboxes.docker.stream import EngineStream
+from taskbay.sandboxes.pool import ANSWER_SECONDS
 from taskbay.sandboxes.shell import ShellSandbox
 
 if TYPE_CHECKING:
     from docker import APIClient
 
 SERVER_LABEL, SANDBOX_LABEL, PLAN_LABEL = "taskbay.server", "taskbay.sandbox", "taskbay.plan"
+# How long the engine may take to learn that a container has ended.
+EXIT_SECONDS = 2
+KILLED = 137
 
 
 class Plan(Frozen):
@@ -40,7 +58,12 @@ class Container(ShellSandbox):
         self.first_shell: EngineStream | None = None
         self.lifeline: Lifeline | None = None
         """The engine's, when the container was last seen running."""
+        self.started: dict[str, Any] = {}
+        """The container's inspection after we last started it, or took it over."""
         self._engine = engine
+        self._cpu = usage.CpuMeter(lambda process: self._has_process(process.pid))
+        self._was_killed = False
+        self._stopped_by_us = False
         self._services: dict[str, Container] = {}
         self._removed = False
 
@@ -59,6 +82,9 @@ class Container(ShellSandbox):
             process = api.exec_create(
                 self.handle, ["/bin/sh", "-s"], stdin=True, user=user or "", workdir="/"
             )
+            # A restart discards the execs that were made before it, so none can slip in after this.
+            if self._was_killed or self._was_restarted(api.inspect_container(self.handle)["State"]):
+                raise ChannelClosedError("the container has been restarted")
             self.lifeline = self._engine.lifeline(api)
             return EngineStream(api.exec_start(process["Id"], socket=True))
 
@@ -82,11 +108,47 @@ class Container(ShellSandbox):
         if self.lifeline and self.lifeline.is_broken:
             raise SandboxLostError(await self._loss() or "the Docker engine was restarted")
         try:
-            await self._engine.call(lambda api: api.restart(self.handle, timeout=0))
+            self._was_killed = self._was_killed or await self._was_ended_from_outside()
+            if not self._was_killed:
+                self._stopped_by_us = True
+                await self._engine.call(lambda api: api.restart(self.handle, timeout=0))
+                self.started = await self._engine.call(lambda api: api.inspect_container(self.handle))
+                self._stopped_by_us = False
+                return
         except InfraError as error:
             if cause := await self._loss():
                 raise SandboxLostError(cause) from error
             raise SandboxBrokenError(f"the sandbox can no longer start: {error}") from error
+        raise SandboxLostError(await self._loss() or f"the container {self.handle} was stopped from outside")
+
+    async def _was_ended_from_outside(self) -> bool:
+        if self._stopped_by_us:
+            return False
+        deadline = anyio.current_time() + EXIT_SECONDS
+        while True:
+            state = (await self._engine.call(lambda api: api.inspect_container(self.handle)))["State"]
+            if state["Paused"] or self._was_restarted(state):
+                return True
+            if not state["Running"] or anyio.current_time() > deadline:
+                break
+            await anyio.sleep(0.1)
+        # Nothing inside can kill our init. A service's, or one that was restarted, may exit as it likes.
+        has_our_init = not self.plan.is_service and not self.channels.restarts
+        if has_our_init and state["ExitCode"] == KILLED and not state["OOMKilled"]:
+            return True
+        return await self._engine.call(self._was_signalled)
+
+    def _was_restarted(self, state: dict[str, Any]) -> bool:
+        return bool(state["StartedAt"] != self.started["State"]["StartedAt"])
+
+    def _was_signalled(self, api: "APIClient") -> bool:
+        """Whether someone has asked the engine to kill or stop it since it started."""
+        since = datetime.fromisoformat(self.started["State"]["StartedAt"]).timestamp()
+        until = datetime.fromisoformat(api.info()["SystemTime"]).timestamp()
+        kills = {"container": self.started["Id"], "event": "kill"}
+        # As text, which the SDK passes on: it would round a time to whole seconds.
+        period: dict[str, Any] = {"since": f"{since:.6f}", "until": f"{until:.6f}"}
+        return bool(list(api.events(filters=kills, **period)))
 
     async def _loss(self) -> str | None:
         """The cause of a failure, if it lies outside the container."""
@@ -99,6 +161,47 @@ class Container(ShellSandbox):
         except InfraError as error:
             return str(error)
         return None if found else f"the container {self.handle} has been removed"
+
+    async def disk_space(self) -> DiskSpace | None:
+        if self._has_process(pid := self.started["State"]["Pid"]):
+            with suppress(OSError):  # Only root may look there.
+                return usage.disk_space(f"/proc/{pid}/root")
+        engine = await self._engine.info()
+        if engine["Name"] == socket.gethostname():
+            with suppress(OSError):
+                return usage.disk_space(engine["DockerRootDir"])
+        return await self._remote_disk_space()
+
+    async def _remote_disk_space(self) -> DiskSpace | None:
+        """Asks the container, whose `stat` may lie. So a full disk counts only if the engine finds it so."""
+        try:
+            reply = await self._call(None, "disk", seconds=ANSWER_SECONDS)
+            block_size, blocks, free_blocks, inodes, free_inodes = map(int, reply.detail.split())
+        except (SandboxBrokenError, SandboxFileError, ValueError):
+            return None
+        if block_size * free_blocks >= 2**20 and (free_inodes or not inodes):
+            return DiskSpace(block_size * blocks, block_size * free_blocks)
+        is_full = await self._engine.call(lambda api: engine_usage.is_full(api, self.handle))
+        return DiskSpace(block_size * blocks, 0) if is_full else None
+
+    async def written_bytes(self) -> int:
+        label = f"{SANDBOX_LABEL}={self.labels[SANDBOX_LABEL]}"
+        return await self._engine.call(lambda api: engine_usage.written_bytes(api, label))
+
+    async def cpu_use(self) -> CpuUse:
+        if self._has_process(self.started["State"]["Pid"]):
+            use = await self._cpu.read()
+        else:
+            use = await self._engine.call(lambda api: engine_usage.cpu_use(api, self.handle))
+        cpus = self.started["HostConfig"]["CpuQuota"] / 100_000
+        return CpuUse(use.seconds / cpus, use.is_runnable) if 0 < cpus < 1 else use
+
+    def _has_process(self, pid: int) -> bool:
+        """Of this machine's, so never with an engine elsewhere."""
+        try:
+            return self.started["Id"] in Path(f"/proc/{pid}/cgroup").read_text()
+        except OSError:
+            return False
 
     async def set_network(self, network: Network) -> None:
         if not self.plan.switches_network:
@@ -159,11 +262,13 @@ async def take_over(engine: Engine, name: str, home: str, *, must_run: bool = Fa
     except EngineDownError as error:
         raise SandboxLostError(str(error)) from error
     labels = (found and found["Config"]["Labels"]) or {}
-    if labels.get(HOME_LABEL) != home or PLAN_LABEL not in labels:
+    if not found or labels.get(HOME_LABEL) != home or PLAN_LABEL not in labels:
         raise SandboxLostError(f"the container {name} has been removed")
-    if must_run and found and not found["State"]["Running"]:
+    if must_run and not found["State"]["Running"]:
         raise SandboxLostError(f"the container {name} stopped while no server was looking after it")
-    return Container(engine, name, labels)
+    container = Container(engine, name, labels)
+    container.started = found
+    return container
 
 
 async def remove_container(engine: Engine, name: str) -> None:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import anyio.to_thread
@@ -60,7 +60,7 @@ class Engine:
         self._lifeline: Lifeline | None = None
         self._connecting = threading.Lock()
         self._threads = anyio.CapacityLimiter(MAX_CALLS)
-        self._memory = 0
+        self._info: dict[str, Any] = {}
 
     async def call(self, function: Callable[["APIClient"], T]) -> T:
         """A cancellation waits for the call, so that whatever it makes can be removed."""
@@ -75,10 +75,10 @@ class Engine:
                 return None
             raise
 
-    async def memory(self) -> int:
-        """Bytes of memory on the engine's machine."""
-        self._memory = self._memory or int((await self.call(lambda api: api.info()))["MemTotal"])
-        return self._memory
+    async def info(self) -> dict[str, Any]:
+        """What `docker info` said when first asked."""
+        self._info = self._info or await self.call(lambda api: api.info())
+        return self._info
 
     def call_here(self, function: Callable[["APIClient"], T]) -> T:
         with translated():

@@ -91,6 +91,16 @@ class Images:
             healthcheck=("/bin/sh", "-c", *check) if form == "CMD-SHELL" else tuple(check),
         )
 
+    async def content_id(self, name: str) -> str | None:
+        """A name with a digest stands for the same content before its pull and after."""
+        if "@sha256:" in name:
+            return name.partition("@")[2]
+        try:
+            image = await self.find(name)
+        except InfraError:
+            return None
+        return image.id if image else None
+
     async def obtain(self, source: str | Build, progress: Progress | None) -> Image:
         name = source if isinstance(source, str) else await anyio.to_thread.run_sync(self._tag, source)
         if image := await self.find(name):

@@ -38,7 +38,7 @@ class Launch:
     async def start(self) -> Container:
         spec, image = self._spec, self._images[0]
         # With no limit at all, one agent could take the machine down with everyone's episodes.
-        self._default_memory = await self._engine.memory() // 2
+        self._default_memory = (await self._engine.info())["MemTotal"] // 2
         main = self._container(self._handle, spec, image)
         try:
             if spec.services:
@@ -81,6 +81,7 @@ class Launch:
             main.first_shell = EngineStream(api.attach_socket(main.handle, streams))
             main.lifeline = self._engine.lifeline(api)
             api.start(main.handle)
+            main.started = api.inspect_container(main.handle)
 
         await self._engine.call(start)
         if self._spec.services or self._spec.switches_network:

@@ -56,6 +56,9 @@ class DockerProvider(Provider):
         except EngineRefusedError:
             return False  # Not a valid name.
 
+    async def image_id(self, image: str) -> str | None:
+        return await self._images.content_id(image)
+
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
             raise InfraError(obstacle)

@@ -27,12 +27,16 @@ class Courier:
         is_root = parcels.travels(spec.image)
         return await parcels.relocated(spec, lambda path: self._deliver(path, node, is_root))
 
+    async def version(self, path: Path, is_root: bool) -> str:
+        key = self._image_keys.get(path) or await anyio.to_thread.run_sync(fingerprint, path)
+        # Walking a root file system takes longer than a start, so each server does it once.
+        if is_root:
+            self._image_keys[path] = key
+        return key
+
     async def _deliver(self, path: Path, node: Node, is_root: bool) -> Path:
         try:
-            key = self._image_keys.get(path) or await anyio.to_thread.run_sync(fingerprint, path)
-            # Walking a root file system takes longer than a start, so each server does it once.
-            if is_root:
-                self._image_keys[path] = key
+            key = await self.version(path, is_root)
             async with self._sending.setdefault((node.id, key), anyio.Lock()):
                 copy: Path = await node.call((), "find_parcel", key) or await _send(path, key, node)
                 return copy

@@ -60,8 +60,11 @@ class Host:
         if travels:
             obstacle = await self._provider.obstacle(spec.model_copy(update={"image": sys.executable}))
             return Offer(obstacle and obstacle.replace(sys.executable, spec.image))
-        obstacle = await self._provider.obstacle(spec)
-        return Offer(obstacle, not obstacle and await self._provider.has_image(spec.image))
+        if obstacle := await self._provider.obstacle(spec):
+            return Offer(obstacle)
+        return Offer(
+            None, await self._provider.has_image(spec.image), await self._provider.image_id(spec.image)
+        )
 
     async def kills_for_memory(self) -> bool:
         return os.environ.get("RAY_memory_monitor_refresh_ms") != "0"  # noqa: SIM112

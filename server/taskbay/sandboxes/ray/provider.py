@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 
@@ -68,6 +69,12 @@ class RayProvider(Provider):
 
     async def has_image(self, image: str) -> bool:
         return parcels.travels(image) or bool(await holders(image))
+
+    async def image_id(self, image: str) -> str | None:
+        if parcels.travels(image):
+            return await self._courier.version(Path(image).resolve(), is_root=True)
+        survey = await self._surveys.of(SandboxSpec(image=image))
+        return " ".join(sorted({each.image_id for each in survey.offers.values() if each.image_id})) or None
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import anyio
 from anyio.abc import ByteStream
@@ -12,6 +12,8 @@ from taskbay.model import MAX_RESULT_BYTES
 from taskbay.sandboxes.base import (
     MAX_TRANSFER_BYTES,
     Chunk,
+    CpuUse,
+    DiskSpace,
     Network,
     NodeLostError,
     Result,
@@ -81,6 +83,15 @@ class RaySandbox(Sandbox):
 
     async def kill_processes(self) -> None:
         await self._call("kill_processes")
+
+    async def disk_space(self) -> DiskSpace | None:
+        return cast(DiskSpace | None, await self._call("disk_space"))
+
+    async def written_bytes(self) -> int | None:
+        return cast(int | None, await self._call("written_bytes"))
+
+    async def cpu_use(self) -> CpuUse | None:
+        return cast(CpuUse | None, await self._call("cpu_use"))
 
     async def set_network(self, network: Network) -> None:
         await self._call("set_network", network)

@@ -41,6 +41,7 @@ class Offer:
 
     obstacle: str | None
     has_image: bool = False
+    image_id: str | None = None
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,9 @@ async def clean(
 
 def _line(freed: cleaning.Freed, dry_run: bool) -> str:
     done = f"{freed.count:,} {'to remove' if dry_run else 'removed'}"
-    done += f" ({decimal(freed.bytes)})" if freed.bytes else ""
-    told = [done] * (freed.count > 0 or not freed.skipped) + [f"kept: {freed.skipped}"] * bool(freed.skipped)
-    return f"{_NOUNS[freed.what]:<28}{'; '.join(told)}"
+    if freed.bytes:
+        done += f" ({decimal(freed.bytes)})"
+    if freed.skipped:
+        kept = f"kept: {freed.skipped}"
+        done = f"{done}; {kept}" if freed.count else kept
+    return f"{_NOUNS[freed.what]:<28}{done}"

@@ -12,9 +12,12 @@ from rich.text import Text
 from typer import Option
 
 from taskbay import demo as bundled
+from taskbay.catalog.config import home_folder
 from taskbay.cli.options import AsJson
 from taskbay.cli.output import emit, harmless, reward_text
 from taskbay.model import InfraError
+from taskbay.sandboxes.base import Tenant
+from taskbay.sandboxes.providers import make_provider
 
 _LINES_SHOWN = 6
 
@@ -29,8 +32,8 @@ async def demo(
     arguments = ["-m", "taskbay", "serve", "--sandbox", sandbox, "--log-level", "warning", *bundled.SOURCES]
     server = StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ))
     console = Console(stderr=as_json, highlight=False, markup=False, emoji=False)
-    if sandbox == "local":
-        console.print("The coding tasks use the `local` sandbox, which has no isolation.", style="dim")
+    if not make_provider(sandbox, Tenant(home_folder(), "demo")).isolates:
+        console.print(f"The coding tasks use the `{sandbox}` sandbox, which has no isolation.", style="dim")
         console.print("Only taskbay's own scripted solutions run in it.", style="dim")
     surprises = 0
     async with Client(server) as client:
@@ -42,11 +45,11 @@ async def demo(
                 console.print(f"\n{taskset} is skipped: {obstacle}", style="yellow")
                 continue
             for play in plays:
-                verdict = await player.play(f"{taskset}/{play['task']}", play["about"], play["calls"])
-                surprises += verdict["reward"] != play["reward"]
+                outcome = await player.play(f"{taskset}/{play['task']}", play["about"], play["calls"])
+                surprises += outcome["reward"] != play["reward"]
                 if as_json:
                     emit(
-                        {"task": f"{taskset}/{play['task']}", "about": play["about"], **verdict}, "", as_json
+                        {"task": f"{taskset}/{play['task']}", "about": play["about"], **outcome}, "", as_json
                     )
     console.print()
     if surprises:

@@ -9,7 +9,7 @@ from taskbay.cli.options import AsJson, Selection, Sources
 from taskbay.cli.output import emit, note, progress
 from taskbay.extras import EXTRAS, missing_extra
 from taskbay.model import InfraError, describe
-from taskbay.sandboxes.providers import make_provider
+from taskbay.sandboxes.providers import local_providers
 
 
 async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False) -> int:
@@ -19,23 +19,26 @@ async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False
     """
     async with sources.open(quiet=True, recover=False) as bay:
         about_tasks = not bay.is_demo
-        for name, fault in (await _machine(bay)).items():
-            line = f"{name:<20} {fault or 'ok'}"
+        for name, obstacle in (await _machine(bay)).items():
+            line = f"{name:<20} {obstacle or 'ok'}"
             if about_tasks:
                 note(line)
             else:
-                emit({"check": name, "ok": fault is None, "reason": fault}, line, as_json)
+                emit({"check": name, "ok": obstacle is None, "reason": obstacle}, line, as_json)
         note(f"State is kept in {bay.home}")
         return await _tasks(bay, await selection.refs(bay), as_json) if about_tasks else 0
 
 
 async def _machine(bay: Bay) -> dict[str, str | None]:
-    faults = {}
-    for name in ("docker", "bubblewrap"):
-        provider = make_provider(name, bay.provider.tenant)
-        faults[f"sandbox {name}"] = await provider.obstacle()
+    """Each sandbox and extra, with its obstacle. A remote sandbox is asked only if it was chosen."""
+    sandboxes: dict[str, str | None] = {}
+    for provider in local_providers(bay.provider.tenant, on_error=sandboxes.__setitem__):
+        sandboxes[provider.name] = await provider.obstacle()
         await provider.close()
-    return faults | {f"extra {extra}": missing_extra(extra, *modules) for extra, modules in EXTRAS.items()}
+    if bay.provider.is_remote:
+        sandboxes[bay.provider.name] = await bay.provider.obstacle()
+    extras = {f"extra {extra}": missing_extra(extra, *modules) for extra, modules in EXTRAS.items()}
+    return {f"sandbox {name}": obstacle for name, obstacle in sandboxes.items()} | extras
 
 
 async def _tasks(bay: Bay, refs: list[str], as_json: bool) -> int:

@@ -15,11 +15,9 @@ from taskbay.episodes.database import open_database
 from taskbay.episodes.store import Store
 from taskbay.model import Frozen, InfraError
 from taskbay.sandboxes.base import Provider, Tenant
-from taskbay.sandboxes.folders import remove_tree
-from taskbay.sandboxes.providers import make_provider
+from taskbay.sandboxes.files import remove_tree
+from taskbay.sandboxes.providers import local_providers, make_provider
 
-# Asking any other provider may join or start a cluster, so the user has to name it.
-_OWN_MACHINE = ("docker", "bubblewrap", "local")
 # Small steps, so that a server that wants to write never waits long.
 _EPISODES_AT_ONCE = 200
 _PAGES_AT_ONCE = 5000
@@ -53,11 +51,10 @@ async def clean(
 ) -> AsyncGenerator[Freed, None]:
     """Caches go first: on a full disk, the store needs their room to delete anything."""
     tenant, path = Tenant(home, "clean"), home / "store.sqlite"
-    providers = [make_provider(name, tenant) for name in ([sandbox] if sandbox else _OWN_MACHINE)]
-    async with servers.entrance(home):
-        count = len(servers.living(home))
-        skipped = f"{count} running server{'s' * (count > 1)} may be using them" if count else None
-        skipped = "--keep-caches" if keep_caches else skipped
+    # Asking a remote provider may join or start a cluster, so the user has to name it.
+    providers = [make_provider(sandbox, tenant)] if sandbox else local_providers(tenant)
+    async with servers.start_lock(home):
+        skipped = "--keep-caches" if keep_caches else _why_in_use(home)
         yield Freed(what="caches", skipped=skipped) if skipped else await _caches(home / "cache", dry_run)
         async with open_database(path) as database:
             cleanup = servers.Cleanup(Store(database, tenant.server), make_provider("auto", tenant))
@@ -70,12 +67,19 @@ async def clean(
         raise InfraError(f"cannot remove episodes from {path}: {error}") from error
 
 
+def _why_in_use(home: Path) -> str | None:
+    count = len(servers.living(home))
+    noun = "server" if count == 1 else "servers"
+    return f"{count} running {noun} may be using them" if count else None
+
+
 async def _caches(folder: Path, dry_run: bool) -> Freed:
     def remove() -> Freed:
         paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
         sizes = [os.lstat(path).st_size for path in paths]
-        for child in [] if dry_run else folder.glob("*"):  # The folder itself may be a link or a mount.
-            remove_tree(child)
+        if not dry_run:
+            for child in folder.glob("*"):  # The folder itself may be a link or a mount.
+                remove_tree(child)
         return Freed(what="caches", count=len(sizes), bytes=sum(sizes))
 
     return await anyio.to_thread.run_sync(remove)

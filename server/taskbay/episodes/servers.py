@@ -26,13 +26,13 @@ async def alive(tenant: Tenant) -> AsyncIterator[None]:
     """Holds this server's lock, which the system drops however the process ends."""
     path = _lock_path(tenant.home, tenant.server)
     with ExitStack() as stack:
-        async with entrance(tenant.home):
+        async with start_lock(tenant.home):
             stack.enter_context(_held(path))
         yield
 
 
 @asynccontextmanager
-async def entrance(home: Path) -> AsyncIterator[None]:
+async def start_lock(home: Path) -> AsyncIterator[None]:
     """No server starts while this is held."""
     lock = FileLock(home / "entrance.lock", thread_local=False, blocking=False)
     for attempt in count():
@@ -53,7 +53,7 @@ async def entrance(home: Path) -> AsyncIterator[None]:
 
 
 def living(home: Path) -> list[str]:
-    """Ask this within `entrance`, where no server is halfway to its lock."""
+    """Ask this within `start_lock`, where no server is halfway to its lock."""
     return [path.stem for path in (home / "servers").glob("*.lock") if is_alive(home, path.stem)]
 
 

@@ -1,16 +1,17 @@
 """What every sandbox provider offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 from anyio.abc import ByteStream
 
 from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError
 
 Network = Literal["none", "public"]
+Feature = Literal["builds", "services", "users", "network", "limits"]
 MAX_TRANSFER_BYTES = 256 * 2**20
 
 
@@ -261,9 +262,16 @@ class Tenant:
 class Provider(ABC):
     """Starts sandboxes. Making one is free: it touches no engine until first used."""
 
-    name: ClassVar[str]
+    name: str = "unnamed"
+    """`make_provider` sets it to the entry point's."""
     isolates: ClassVar[bool] = True
     """Whether a sandbox has a file system and processes of its own."""
+    features: ClassVar[Collection[Feature]] = get_args(Feature)
+    """What it can enforce. `obstacle` refuses a spec that needs more."""
+    is_remote: ClassVar[bool] = False
+    """Whether it reaches past this machine. Such a one is used only when it is named."""
+    rank: ClassVar[int] = 0
+    """`auto` takes the highest that works, and never 0."""
 
     def __init__(self, tenant: Tenant) -> None:
         self.tenant = tenant
@@ -282,9 +290,29 @@ class Provider(ABC):
         """A text that changes when `image` comes to mean other content. None if that is not known."""
         return None
 
-    @abstractmethod
+    def keep_warm(self, count: int) -> None:  # noqa: B027
+        """Asks for so many started sandboxes to be kept ready for each spec in recent use."""
+
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
-        """Why this provider cannot run here, or cannot honour `spec`, and what to do about it."""
+        """Why this provider cannot run here, or cannot honour `spec`, and what to do about it.
+
+        This holds `spec` to `features`. A provider that checks more ends by calling it.
+        """
+        if spec is None:
+            return None
+        needs: list[tuple[Feature, str, bool]] = [
+            ("builds", "an image built from a Dockerfile", isinstance(spec.image, Build)),
+            ("services", "side services", bool(spec.services)),
+            ("users", "a second user", spec.switches_user or spec.user not in (None, "root", "0")),
+            ("network", "a network that changes", spec.switches_network),
+            ("limits", "a CPU limit", spec.cpus is not None),
+            ("limits", "a memory limit", spec.memory_mb is not None),
+        ]
+        if unmet := [need for feature, need, is_asked in needs if is_asked and feature not in self.features]:
+            return f"the {self.name} sandbox cannot give {' or '.join(unmet)}: use --sandbox docker"
+        return None
+
+    refusal = obstacle
 
     @abstractmethod
     async def has_image(self, image: str) -> bool:

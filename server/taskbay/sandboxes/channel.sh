@@ -277,19 +277,6 @@ tb_overwrite() {
     return "$1"
 }
 
-# PATH GROWTH SIZE TEXT. Writes in place, which starts no program unless the file gets shorter.
-# The room is taken first and nothing is cut before the end, so a full disk leaves the old content.
-tb_patch() {
-    [ -f "$1" ] && command -v dd >/dev/null || return
-    [ "$2" -le 0 ] || printf "%$2s" '' >>"$1" || return
-    {
-        printf %b "$4" >&6 || return
-        if IFS= read -r tb_line <&6 || [ -n "$tb_line" ]; then
-            LC_ALL=C dd if=/dev/null of="$1" bs=1 seek="$3" || return
-        fi
-    } 6<>"$1" && tb_say ok
-}
-
 # FOLDER SIZE. Output is the cause of a failure.
 tb_upload() {
     [ -d "$1" ] || mkdir -p "$1" || return

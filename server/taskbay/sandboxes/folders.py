@@ -1,15 +1,10 @@
 """What the providers with no engine share: a sandbox is a folder under the state folder."""
 
-import hashlib
-import json
 import os
 import secrets
-import shutil
-import subprocess
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import anyio
@@ -20,7 +15,6 @@ from pydantic import ValidationError
 from taskbay.model import Frozen, InfraError
 from taskbay.sandboxes import usage
 from taskbay.sandboxes.base import (
-    Build,
     CpuUse,
     DiskSpace,
     Provider,
@@ -29,6 +23,7 @@ from taskbay.sandboxes.base import (
     SandboxSpec,
     Tenant,
 )
+from taskbay.sandboxes.files import digest, fingerprint, publish, remove_tree
 from taskbay.sandboxes.shell import ROOT, ShellSandbox
 
 RECORD = "sandbox.json"
@@ -101,11 +96,16 @@ class FolderSandbox(ShellSandbox):
 
 
 class FolderProvider(Provider):
+    features = ()
+
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
-        self.root = tenant.home.resolve() / "sandboxes" / self.name
         self.threads = anyio.CapacityLimiter(_MAX_COPIES)
         self._setting_up: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
+
+    @property
+    def root(self) -> Path:
+        return self.tenant.home.resolve() / "sandboxes" / self.name
 
     @abstractmethod
     def sandbox(self, folder: Path, record: Record) -> FolderSandbox: ...
@@ -120,21 +120,6 @@ class FolderProvider(Provider):
 
     async def image_id(self, image: str) -> str | None:
         return await self.version(Path(image).resolve()) if os.path.exists(image) else None
-
-    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
-        if spec is None:
-            return None
-        needs = {
-            "an image built from a Dockerfile": isinstance(spec.image, Build),
-            "side services": spec.services,
-            "a second user": spec.switches_user or spec.user not in (None, "root", ROOT),
-            "a network that changes": spec.switches_network,
-            "a CPU limit": spec.cpus is not None,
-            "a memory limit": spec.memory_mb is not None,
-        }
-        if unmet := [need for need, asked in needs.items() if asked]:
-            return f"the {self.name} sandbox cannot give {' or '.join(unmet)}: use --sandbox docker"
-        return None
 
     async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
@@ -167,8 +152,9 @@ class FolderProvider(Provider):
         in_use = [layer for record in records for layer in record.layers]
         cached = [*self.root.glob("snapshots/*"), *self.root.glob("images/*")]
         unused = [path for path in cached if not any(layer.is_relative_to(path) for layer in in_use)]
-        for path in [] if dry_run else unused:
-            await anyio.to_thread.run_sync(remove_tree, path, limiter=self.threads)
+        if not dry_run:
+            for path in unused:
+                await anyio.to_thread.run_sync(remove_tree, path, limiter=self.threads)
         return len(unused)
 
     def shelf(self, name: str) -> Path:
@@ -216,37 +202,3 @@ def _read_record(folder: Path) -> Record | None:
         return Record.model_validate_json((folder / RECORD).read_bytes())
     except (OSError, ValidationError):
         return None
-
-
-def publish(draft: Path, final: Path) -> None:
-    """Moves a finished folder into place, unless another server has got there first."""
-    try:
-        draft.rename(final)
-    except OSError:
-        if not final.exists():
-            raise
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
-
-
-def fingerprint(path: Path) -> str:
-    """Changes when the file does, or anything under the folder. It reads no content."""
-    hashed = hashlib.sha256()
-    entries = [os.path.realpath(path)]
-    for folder, folders, files in os.walk(entries[0]):
-        entries.extend(os.path.join(folder, name) for name in (*folders, *files))
-    for entry in sorted(entries):
-        status = os.lstat(entry)
-        hashed.update(os.fsencode(f"{entry}\0{status.st_mode} {status.st_size} {status.st_ctime_ns}\0"))
-    return hashed.hexdigest()
-
-
-def remove_tree(path: Path) -> None:
-    """Removes a folder, whatever modes and depth a sandbox has left in it."""
-    with suppress(RecursionError):
-        shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        for program in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
-            subprocess.run([*program, path], capture_output=True, check=False)

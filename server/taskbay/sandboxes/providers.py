@@ -1,64 +1,104 @@
-"""Providers by name. Each is imported when first asked for."""
+"""Finds providers, ours and others' alike, by their entry points. Each is imported when first asked for."""
 
+import logging
 from collections.abc import Callable
+from functools import cached_property
+from importlib.metadata import EntryPoint, entry_points
 
 from taskbay.model import InfraError, InputError, suggest
 from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec, Tenant
 
+log = logging.getLogger(__name__)
 
-def _docker(tenant: Tenant, warm: int) -> Provider:
-    from taskbay.sandboxes.docker.provider import DockerProvider
-
-    return DockerProvider(tenant, warm)
+ENTRY_POINT_GROUP = "taskbay.providers"
 
 
-def _bubblewrap(tenant: Tenant, warm: int) -> Provider:
-    from taskbay.sandboxes.bubblewrap.provider import BubblewrapProvider
-
-    return BubblewrapProvider(tenant)
-
-
-def _local(tenant: Tenant, warm: int) -> Provider:
-    from taskbay.sandboxes.local import LocalProvider
-
-    return LocalProvider(tenant)
+def _entry_points() -> dict[str, EntryPoint]:
+    """By name. No plug-in takes the place of one of ours."""
+    found: dict[str, EntryPoint] = {}
+    for entry in entry_points(group=ENTRY_POINT_GROUP):
+        if entry.name not in found or entry.value.startswith("taskbay."):
+            found[entry.name] = entry
+    return found
 
 
-def _ray(tenant: Tenant, warm: int) -> Provider:
-    from taskbay.sandboxes.ray.provider import RayProvider
+NAMES = ("auto", *sorted(_entry_points()))
 
-    return RayProvider(tenant)
+
+def make_provider(name: str, tenant: Tenant, warm: int = 0) -> Provider:
+    """`warm` is how many sandboxes to keep ready for each spec in recent use. Raises `InputError`."""
+    if name == "auto":
+        provider: Provider = AutoProvider(tenant)
+    elif name in (installed := _entry_points()):
+        provider = _load(installed[name], tenant)
+    else:
+        raise InputError(f"There is no sandbox {name!r}. {suggest(name, ['auto', *installed])}")
+    provider.keep_warm(warm)
+    return provider
+
+
+def local_providers(
+    tenant: Tenant, on_error: Callable[[str, str], object] = lambda name, error: log.warning("%s", error)
+) -> list[Provider]:
+    """Those that keep to this machine, in the order of their rank. `on_error` hears of any that is broken."""
+    found = []
+    for name, entry in _entry_points().items():
+        try:
+            provider = _load(entry, tenant)
+        except InputError as error:
+            on_error(name, str(error))
+            continue
+        if not provider.is_remote:
+            found.append(provider)
+    return sorted(found, key=lambda provider: -provider.rank)
+
+
+def _load(entry: EntryPoint, tenant: Tenant) -> Provider:
+    try:
+        provider = entry.load()(tenant)
+    except (Exception, SystemExit) as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise InputError(f"the sandbox {entry.name!r} ({entry.value}) cannot be loaded: {cause}") from error
+    if not isinstance(provider, Provider):
+        raise InputError(
+            f"the sandbox {entry.name!r} ({entry.value}) is not a {Provider.__module__}.Provider"
+        )
+    provider.name = entry.name
+    return provider
 
 
 class AutoProvider(Provider):
-    """Docker if an engine answers, else bubblewrap. Never `local`, which has no isolation.
+    """The provider of the highest rank that works here. Never one with no isolation.
 
-    It chooses when first used and keeps to its choice. While neither works, it goes on looking.
+    It chooses when first used and keeps to its choice. While none works, it goes on looking.
     """
 
     name = "auto"
+    _warm = 0
+    _chosen: Provider | None = None
 
-    def __init__(self, tenant: Tenant, warm: int) -> None:
-        super().__init__(tenant)
-        self._warm = warm
-        self._candidates: list[Provider] = []
-        self._chosen: Provider | None = None
+    @cached_property
+    def _candidates(self) -> list[Provider]:
+        return [each for each in local_providers(self.tenant) if each.rank > 0 and each.isolates]
+
+    def keep_warm(self, count: int) -> None:
+        self._warm = count
 
     async def resolve(self) -> Provider:
         """Raises an `InfraError` that says what to install."""
         if self._chosen:
             return self._chosen
-        self._candidates = self._candidates or [
-            make(self.tenant, self._warm) for make in (_docker, _bubblewrap)
-        ]
         obstacles = []
         for candidate in self._candidates:
-            if not (obstacle := await candidate.obstacle()):
-                self._chosen = self._chosen or candidate
-                return self._chosen
-            obstacles.append(obstacle)
+            if obstacle := await candidate.obstacle():
+                obstacles.append(obstacle)
+                continue
+            self._chosen = self._chosen or candidate
+            self._chosen.keep_warm(self._warm)
+            return self._chosen
+        causes = "; ".join(obstacles) or "no provider is registered, so install taskbay again"
         raise InfraError(
-            f"no sandbox is available. First, {obstacles[0]}. Second, {obstacles[1]}. "
+            f"no sandbox is available: {causes}. "
             "For tasks and agents that you trust, --sandbox local runs with no isolation"
         )
 
@@ -70,6 +110,9 @@ class AutoProvider(Provider):
 
     async def has_image(self, image: str) -> bool:
         return await (await self.resolve()).has_image(image)
+
+    async def image_id(self, image: str) -> str | None:
+        return await (await self.resolve()).image_id(image)
 
     async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
         return await (await self.resolve()).start(spec, progress)
@@ -88,27 +131,9 @@ class AutoProvider(Provider):
         return sum([await provider.clean(dry_run=dry_run) for provider in await self._working()])
 
     async def close(self) -> None:
-        for candidate in self._candidates:
+        for candidate in vars(self).get("_candidates", ()):  # Loads none that was never needed.
             await candidate.close()
 
     async def _working(self) -> list[Provider]:
         """An earlier server may have chosen otherwise."""
-        await self.obstacle()
         return [candidate for candidate in self._candidates if not await candidate.obstacle()]
-
-
-_MAKERS: dict[str, Callable[[Tenant, int], Provider]] = {
-    "auto": AutoProvider,
-    "docker": _docker,
-    "bubblewrap": _bubblewrap,
-    "local": _local,
-    "ray": _ray,
-}
-NAMES = tuple(_MAKERS)
-
-
-def make_provider(name: str, tenant: Tenant, warm: int = 0) -> Provider:
-    """`warm` is how many Docker sandboxes to keep ready for each spec in recent use."""
-    if name not in _MAKERS:
-        raise InputError(f"There is no sandbox {name!r}. {suggest(name, NAMES)}")
-    return _MAKERS[name](tenant, warm)

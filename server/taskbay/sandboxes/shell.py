@@ -4,7 +4,7 @@ import posixpath
 import secrets
 import shlex
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import anyio
@@ -19,7 +19,6 @@ from taskbay.sandboxes.base import (
     SandboxBrokenError,
     SandboxFileError,
     SandboxFileMissingError,
-    SandboxFileTooLargeError,
 )
 from taskbay.sandboxes.channel import ChannelClosedError, Reply, discard
 from taskbay.sandboxes.frames import MAX_FRAME_BYTES
@@ -142,21 +141,6 @@ class ShellSandbox(Sandbox):
             if reply.ok:
                 return
         _checked(await self._call(user, "write", *arguments, data=data), explained=True)
-
-    async def rewrite(
-        self, path: str, change: Callable[[bytes], bytes], *, limit: int, user: str | None = None
-    ) -> None:
-        old = await self.read(path, limit=limit + 1, user=user)
-        if old.file_size > limit:
-            raise SandboxFileTooLargeError(limit)
-        data = change(old.data)
-        if (text := _inline(data)) and (old_text := _inline(old.data)):
-            located = self.locate(path)
-            if (await self._call(user, "patch", located, len(data) - old.file_size, len(data), text)).ok:
-                return
-            # Takes back whatever got written. The long way may still succeed, and else names the cause.
-            await self._call(user, "patch", located, 0, old.file_size, old_text)
-        await self.write(path, data, user=user)
 
     async def upload(self, archive: bytes, folder: str, *, user: str | None = None) -> None:
         reply = await self._call(user, "upload", self.locate(folder), len(archive), data=archive)

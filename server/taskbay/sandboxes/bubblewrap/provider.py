@@ -18,15 +18,8 @@ from taskbay.sandboxes.bubblewrap.rootfs import ImageConfig, unpack_image
 from taskbay.sandboxes.bubblewrap.sandbox import ISOLATION, BubblewrapSandbox, program
 from taskbay.sandboxes.docker.engine import Engine
 from taskbay.sandboxes.docker.images import Images, Progress
-from taskbay.sandboxes.folders import (
-    FolderProvider,
-    FolderSandbox,
-    Record,
-    digest,
-    fingerprint,
-    publish,
-    remove_tree,
-)
+from taskbay.sandboxes.files import digest, fingerprint, publish, remove_tree
+from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -36,6 +29,7 @@ DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:
 
 class BubblewrapProvider(FolderProvider):
     name = "bubblewrap"
+    rank = 10
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
 from taskbay.model import Frozen, InfraError
-from taskbay.sandboxes.folders import remove_tree
+from taskbay.sandboxes.files import remove_tree
 
 MAX_LINK_HOPS = 40
 MAX_INDEX_DEPTH = 4

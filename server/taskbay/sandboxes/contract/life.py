@@ -79,6 +79,10 @@ class LifeChecks(Fixtures):
             await dropped.close()
             await new.close()
 
+    async def test_what_is_not_declared_is_refused(self, provider: Provider, image: str) -> None:
+        obstacle = await provider.obstacle(SandboxSpec(image=image, switches_network=True))
+        assert (obstacle is None) == ("network" in provider.features)
+
     async def test_disk_use_is_measured(self, start: Start) -> None:
         sandbox, neighbour = await start(), await start()
         if (space := await sandbox.disk_space()) is None:

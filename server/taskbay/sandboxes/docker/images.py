@@ -18,7 +18,7 @@ import anyio.to_thread
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build
 from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError
-from taskbay.sandboxes.folders import digest, fingerprint
+from taskbay.sandboxes.files import digest, fingerprint
 
 if TYPE_CHECKING:
     from docker import APIClient

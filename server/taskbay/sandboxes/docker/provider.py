@@ -16,7 +16,7 @@ from taskbay.sandboxes.docker.images import HOME_LABEL, SNAPSHOTS, Image, Images
 from taskbay.sandboxes.docker.launch import Launch
 from taskbay.sandboxes.docker.networks import MAX_SERVICES
 from taskbay.sandboxes.docker.warm import WarmPool
-from taskbay.sandboxes.folders import digest
+from taskbay.sandboxes.files import digest
 
 # How long an answer from the engine counts as a sign of life.
 PING_VALID_SECONDS = 1
@@ -24,16 +24,20 @@ PING_VALID_SECONDS = 1
 
 class DockerProvider(Provider):
     name = "docker"
+    rank = 20
 
-    def __init__(self, tenant: Tenant, warm: int = 0) -> None:
+    def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
         self._home = str(tenant.home.resolve())
         self._labels = {HOME_LABEL: self._home, SERVER_LABEL: tenant.server}
         self._engine = Engine()
         self._images = Images(self._engine, self._home)
-        self._warm = WarmPool(warm)
+        self._warm = WarmPool()
         self._setting_up: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._alive_until = 0.0
+
+    def keep_warm(self, count: int) -> None:
+        self._warm.size = count
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         if anyio.current_time() > self._alive_until:
@@ -48,7 +52,7 @@ class DockerProvider(Provider):
             return f"a sandbox can have at most {MAX_SERVICES} side services"
         if spec and any(side.spec.setup or side.spec.services for side in spec.services):
             return "a side service cannot have a set-up script or services of its own"
-        return None
+        return await super().obstacle(spec)
 
     async def has_image(self, image: str) -> bool:
         try:

@@ -18,8 +18,8 @@ MAX_SPECS = 8
 class WarmPool:
     """Keeps `size` sandboxes for each of the specs most recently used."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self) -> None:
+        self.size = 0
         self._starts: OrderedDict[str, list[asyncio.Task[ShellSandbox]]] = OrderedDict()
         self._chores: set[asyncio.Task[None]] = set()
 
@@ -28,18 +28,18 @@ class WarmPool:
         return any(start.result().handle == handle for start in ready)
 
     async def take(self, key: str, start: Callable[[], Coroutine[Any, Any, ShellSandbox]]) -> ShellSandbox:
-        if not self._size:
+        if not self.size:
             return await start()
         sandbox = await self._ready(key) or await start()
         starts = self._starts.setdefault(key, [])
         self._starts.move_to_end(key)
-        starts.extend(asyncio.create_task(start()) for _ in range(self._size - len(starts)))
+        starts.extend(asyncio.create_task(start()) for _ in range(self.size - len(starts)))
         while len(self._starts) > MAX_SPECS:
             self._discard(self._starts.popitem(last=False)[1])
         return sandbox
 
     async def close(self) -> None:
-        self._size = 0
+        self.size = 0
         while self._starts:
             self._discard(self._starts.popitem()[1])
         if self._chores:

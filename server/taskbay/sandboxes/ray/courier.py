@@ -10,7 +10,7 @@ import anyio.to_thread
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxSpec
-from taskbay.sandboxes.folders import fingerprint
+from taskbay.sandboxes.files import fingerprint
 from taskbay.sandboxes.ray import parcels
 from taskbay.sandboxes.ray.node import Node
 

@@ -16,7 +16,6 @@ from taskbay.sandboxes.base import Provider, Tenant
 from taskbay.sandboxes.locks import is_held
 from taskbay.sandboxes.providers import make_provider
 
-KINDS = ("auto", "docker", "bubblewrap")
 # The engine may still be making a container that the host asked for, or be down for a while.
 # `auto` passes over an engine that is down, so a sweep with no error may not be the last that is needed.
 _PAUSES = (0, 2, 10, 60)
@@ -65,10 +64,11 @@ def _home() -> Path:
 
 
 def _provider() -> Provider:
-    kind = os.environ.get("TASKBAY_NODE_SANDBOX") or "auto"
-    if kind not in KINDS:
-        raise InfraError(f"its TASKBAY_NODE_SANDBOX must be one of {', '.join(KINDS)}, not {kind!r}")
-    return make_provider(kind, Tenant(_home(), secrets.token_hex(6)))
+    name = os.environ.get("TASKBAY_NODE_SANDBOX") or "auto"
+    provider = make_provider(name, Tenant(_home(), secrets.token_hex(6)))
+    if provider.is_remote or not provider.isolates:
+        raise InfraError(f"its TASKBAY_NODE_SANDBOX must be an isolated sandbox on the node, not {name!r}")
+    return provider
 
 
 def _lock_path(host: str) -> Path:

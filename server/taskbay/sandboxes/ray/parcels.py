@@ -9,7 +9,7 @@ from typing import IO
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build, SandboxSpec
-from taskbay.sandboxes.folders import publish, remove_tree
+from taskbay.sandboxes.files import publish, remove_tree
 
 Deliver = Callable[[Path], Awaitable[Path]]
 

@@ -13,7 +13,7 @@ import anyio
 
 from taskbay.model import InfraError, TaskbayError
 from taskbay.sandboxes.base import NodeLostError, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
-from taskbay.sandboxes.folders import digest
+from taskbay.sandboxes.files import digest
 from taskbay.sandboxes.ray import parcels
 from taskbay.sandboxes.ray.connection import CONNECTION
 from taskbay.sandboxes.ray.courier import Courier
@@ -47,6 +47,7 @@ class _DeclinedError(Exception):
 
 class RayProvider(Provider):
     name = "ray"
+    is_remote = True
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)

@@ -4,6 +4,7 @@ import inspect
 import logging
 import pkgutil
 import sys
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from taskbay.adapters.base import Adapter
-from taskbay.adapters.rows import ROW_SUFFIXES, Row, read_rows
+from taskbay.adapters.rows import ROW_SUFFIXES, Row, read_rows, reading
 from taskbay.model import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -77,7 +78,8 @@ def _checked(adapter: object, name: str) -> AdapterType:
 
 
 def detect(path: Path) -> AdapterType:
-    matches = [adapter for adapter in adapter_types().values() if adapter.detect(path)]
+    with reading(path):
+        matches = [adapter for adapter in adapter_types().values() if adapter.detect(path)]
     if len(matches) == 1:
         return matches[0]
     if matches:
@@ -89,10 +91,14 @@ def detect(path: Path) -> AdapterType:
     )
 
 
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join([*names[:12], "..."] if len(names) > 12 else names)
+
+
 def _describe(path: Path) -> str:
     if path.is_dir():
         names = sorted(child.name for child in path.iterdir())
-        return f"it holds {', '.join(names[:8])}{', ...' * (len(names) > 8)}" if names else "it is empty"
+        return f"it holds {some_of(names)}" if names else "it is empty"
     first = next(read_rows(path), None)
     if isinstance(first, Row):
         return f"its first row has the fields {', '.join(list(first.fields)[:20])}"

@@ -1,6 +1,9 @@
-"""The one reader of users' text and row files: JSON Lines, a JSON array or parquet, gzipped or not."""
+"""The one reader of users' text and row files: JSON Lines, a JSON array or parquet, gzipped or not.
 
-import codecs
+What is wrong with a file raises `InputError`. A read error that may pass raises `InfraError`.
+"""
+
+import errno
 import gzip
 import io
 import json
@@ -10,11 +13,11 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from taskbay.model import BadRow, InputError
+from taskbay.model import BadRow, InfraError, InputError, Task
 
 if TYPE_CHECKING:
     import pyarrow.parquet
@@ -30,6 +33,16 @@ _FREE_UNPACKED_BYTES = 64 * 2**20
 _PARQUET_BATCH_ROWS = 64
 _PARQUET_BATCH_BYTES = 2**32
 _PART_CHARACTERS = 2**22
+# These last until the user changes something. Damaged content has no error number.
+_LASTING_ERRORS = (
+    None,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EACCES,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+)
 
 
 @dataclass(frozen=True)
@@ -40,8 +53,8 @@ class Row:
 
 
 def read_text(path: Path, most: int = MAX_TEXT_CHARACTERS) -> str:
-    """A whole text file, less its byte order mark, with LF line ends. Raises `InputError`."""
-    with _reading(path), _open_text(path, errors="strict") as stream:
+    """A whole text file, less its byte order mark, with LF line ends."""
+    with reading(path), _open_text(path, errors="strict") as stream:
         parts: list[str] = []
         while part := stream.read(_PART_CHARACTERS):
             if len(parts) * _PART_CHARACTERS + len(part) > most:
@@ -51,16 +64,19 @@ def read_text(path: Path, most: int = MAX_TEXT_CHARACTERS) -> str:
 
 
 def read_rows(path: Path) -> Iterator[Row | BadRow]:
-    """Every row in order. Raises `InputError` if the file as a whole cannot be read."""
-    with _reading(path):
-        values = _parquet_values(path) if _is_parquet(path) else _json_values(path)
+    """Every row in order. It raises only if the file as a whole cannot be read."""
+    with reading(path):
+        with path.open("rb") as stream:
+            is_parquet = stream.read(4) == b"PAR1"
+        # In place of a row that they cannot parse, these give a `ValueError`.
+        values = _parquet_values(path) if is_parquet else _json_values(path)
         for position, value in enumerate(values):
             if position == MAX_ROWS:
                 raise _too_many_rows(path)
             if isinstance(value, dict):
                 yield Row(position, value)
             else:
-                cause = value.cause if isinstance(value, _Unparsed) else "the row is not a JSON object"
+                cause = str(value) if isinstance(value, ValueError) else "the row is not a JSON object"
                 yield BadRow(file=str(path), position=position, cause=cause)
 
 
@@ -79,23 +95,31 @@ class RowFile:
         self.path = path
         self._lock = threading.Lock()
         self._packed: dict[int, bytes] = {}
-        self._unread = read_rows(path)
+        self._unread: Iterator[Row | BadRow] | None = None
 
     def __getitem__(self, position: int) -> dict[str, Any]:
         with self._lock:
-            while position not in self._packed:
-                row = next(self._unread, None)
-                if row is None:
-                    raise InputError(f"{self.path} has no readable row {position}")
-                if isinstance(row, Row):
-                    self._packed[row.position] = zlib.compress(pickle.dumps(row.fields), 1)
+            if position not in self._packed:
+                self._read_up_to(position)
         fields: dict[str, Any] = pickle.loads(zlib.decompress(self._packed[position]))
         return fields
 
+    def _read_up_to(self, position: int) -> None:
+        rows = self._unread or read_rows(self.path)
+        self._unread = None  # A reader that fails is spent, so the next call starts a new one.
+        for row in rows:
+            if isinstance(row, Row):
+                self._packed[row.position] = zlib.compress(pickle.dumps(row.fields), 1)
+                if row.position == position:
+                    self._unread = rows
+                    return
+        raise InputError(f"{self.path} has no readable row {position}")
 
-@dataclass(frozen=True)
-class _Unparsed:
-    cause: str
+
+def require_same_row(task: Task, file: str | Path, *, indexed: object, found: object) -> None:
+    """Keeps a task from getting the key of a row that has taken its place."""
+    if found != indexed:
+        raise InfraError(f"{file} has changed since {task.ref} was read from it")
 
 
 class _Unpacked(gzip.GzipFile):
@@ -129,69 +153,56 @@ def _too_many_rows(path: Path) -> InputError:
 
 
 @contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
+    """Turns the errors of reading `path`, or what is under it, into ours."""
     try:
         yield
     except UnicodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 (or UTF-16 with a byte order mark): save it as UTF-8"
-        ) from error
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def _is_parquet(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return stream.read(4) == b"PAR1"
+        raise InputError(f"{path} is not UTF-8 (or UTF-16): save it as UTF-8") from error
+    except (EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    except OSError as error:
+        kind = InputError if error.errno in _LASTING_ERRORS else InfraError
+        raise kind(f"cannot read {error.filename or path}: {error.strerror or error}") from error
 
 
 @contextmanager
 def _open_text(path: Path, errors: str) -> Iterator[IO[str]]:
     with path.open("rb") as raw:
         stream = _Unpacked(path, raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-        start = stream.peek(4)[:4]
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            encoding = "utf-32"
-        elif start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            encoding = "utf-16"
-        elif b"\0" in start:
-            raise UnicodeError
-        else:
-            encoding = "utf-8-sig"
-        yield io.TextIOWrapper(stream, encoding, errors)
+        yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors)
 
 
 def _json_values(path: Path) -> Iterator[object]:
     # Bad bytes are carried as surrogates, so that they spoil their own line and no other.
     with _open_text(path, errors="surrogateescape") as stream:
-        lines = (
-            (number, line)
-            for number, line in enumerate(_lines(stream), 1)
-            if line.strip() or len(line) > MAX_LINE_CHARACTERS
-        )
-        first = next(lines, None)
-        if first is None:
+        lines = _lines(stream)
+        number, line = next(lines, (0, ""))
+        if not line:
             return
-        if not first[1].lstrip().startswith("[") and first[1].strip() != "{":
-            yield from (_parse_line(line, number) for number, line in chain([first], lines))
+        is_one_document = line.lstrip().startswith("[") or line.strip() == "{"
+        if not is_one_document:
+            yield _parse_line(line, number)
+            yield from (_parse_line(line, number) for number, line in lines)
             return
     document = _parse(read_text(path), 1)
-    if isinstance(document, _Unparsed):
-        raise InputError(f"{path}: {document.cause}")
+    if isinstance(document, ValueError):
+        raise InputError(f"{path}: {document}")
     yield from document if isinstance(document, list) else [document]
 
 
-def _lines(stream: IO[str]) -> Iterator[str]:
-    """Of a line that is too long, only the start: enough to tell that it is."""
-    while line := stream.readline(MAX_LINE_CHARACTERS + 1):
-        yield line
+def _lines(stream: IO[str]) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, by number. Of one that is too long, only enough to tell that it is."""
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
+        if line.strip() or len(line) > MAX_LINE_CHARACTERS:
+            yield number, line
         while line and not line.endswith("\n"):
             line = stream.readline(_PART_CHARACTERS)
 
 
 def _parse_line(line: str, number: int) -> object:
     if len(line) > MAX_LINE_CHARACTERS and not line.endswith("\n"):
-        return _Unparsed(f"line {number} has over {MAX_LINE_CHARACTERS:,} characters")
+        return ValueError(f"line {number} has over {MAX_LINE_CHARACTERS:,} characters")
     return _parse(line, number)
 
 
@@ -200,12 +211,12 @@ def _parse(text: str, first_line: int) -> object:
         text.encode()
         return json.loads(text.rstrip())
     except UnicodeError:
-        return _Unparsed(f"line {first_line} is not UTF-8: save the file as UTF-8")
+        return ValueError(f"line {first_line} is not UTF-8: save the file as UTF-8")
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
-        return _Unparsed(f"invalid JSON at line {line}, column {error.colno}: {error.msg}")
+        return ValueError(f"invalid JSON at line {line}, column {error.colno}: {error.msg}")
     except (RecursionError, ValueError):
-        return _Unparsed(f"the JSON at line {first_line} is nested too deeply or has too long a number")
+        return ValueError(f"the JSON at line {first_line} is nested too deeply or has too long a number")
 
 
 def _parquet_values(path: Path) -> Iterator[object]:
@@ -239,13 +250,13 @@ def _batch_values(batch: "pyarrow.RecordBatch") -> Iterable[object]:
 
 def _row_value(row: "pyarrow.RecordBatch") -> object:
     if row.nbytes > MAX_PARQUET_ROW_BYTES:
-        return _Unparsed(f"the row has over {MAX_PARQUET_ROW_BYTES:,} bytes")
+        return ValueError(f"the row has over {MAX_PARQUET_ROW_BYTES:,} bytes")
     fields = {}
     for name, column in zip(row.schema.names, row.columns, strict=True):
         try:
             fields[name] = column[0].as_py()
         except UnicodeError:
-            return _Unparsed(f"{name}: is not UTF-8")
+            return ValueError(f"{name}: is not UTF-8")
         except (ValueError, OverflowError):
-            return _Unparsed(f"{name}: is not a readable {column.type}")
+            return ValueError(f"{name}: is not a readable {column.type}")
     return fields

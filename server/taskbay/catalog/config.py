@@ -2,11 +2,11 @@
 
 import os
 import re
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import tomli
 from platformdirs import user_data_path
 from pydantic import ValidationError
 
@@ -62,10 +62,8 @@ def load_config(
     seen: dict[str, str] = {}
     for taskset in tasksets:
         if taskset.name in seen:
-            raise InputError(
-                f"{seen[taskset.name]} and {taskset.location} are both named {taskset.name!r}: "
-                "name them apart with NAME=PATH"
-            )
+            both = f"{seen[taskset.name]} and {taskset.location}"
+            raise InputError(f"{both} are both named {taskset.name!r}: name them apart with NAME=PATH")
         seen[taskset.name] = taskset.location
     if format:
         tasksets = [taskset.model_copy(update={"format": format}) for taskset in tasksets]
@@ -73,16 +71,16 @@ def load_config(
 
 
 def _configured(source: str | Path, config: Config) -> TasksetConfig:
+    for taskset in config.tasksets:
+        if taskset.name == source:
+            return taskset
     given = parse_source(source)
-    named = [taskset for taskset in config.tasksets if taskset.name == source]
-    same = [taskset for taskset in config.tasksets if _place(taskset) == _place(given)]
-    if not named and given.location != str(source):  # It was given a name of its own.
-        same = [taskset for taskset in same if taskset.name == given.name]
-    if not named and len(same) > 1:
-        raise InputError(
-            f"{source} is the source of {' and '.join(t.name for t in same)}: give one by its name"
-        )
-    return (named or same or [given])[0]
+    same = {taskset.name: taskset for taskset in config.tasksets if _place(taskset) == _place(given)}
+    if given.location != str(source):  # It was given a name of its own.
+        return same.get(given.name, given)
+    if len(same) > 1:
+        raise InputError(f"{source} is the source of {' and '.join(same)}: give one by its name")
+    return next(iter(same.values()), given)
 
 
 def _place(taskset: TasksetConfig) -> str:
@@ -105,8 +103,8 @@ def parse_source(source: str | Path) -> TasksetConfig:
 
 def _read_file(path: Path) -> Config:
     try:
-        settings = tomllib.loads(read_text(path, MAX_CONFIG_CHARACTERS))
-    except tomllib.TOMLDecodeError as error:
+        settings = tomli.loads(read_text(path, MAX_CONFIG_CHARACTERS))
+    except tomli.TOMLDecodeError as error:
         raise InputError(f"{path}: {error}") from error
     except (RecursionError, ValueError) as error:
         raise InputError(f"{path} is nested too deeply or has too long a number") from error

@@ -8,15 +8,18 @@ import os
 import re
 import sqlite3
 import threading
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import cached_property, lru_cache
-from itertools import islice
+from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
+
+from cachetools import LRUCache, cachedmethod
 
 from taskbay.model import BadRow, Task
 
@@ -85,9 +88,11 @@ def _insert(db: sqlite3.Connection, position: int, task: Task) -> str | None:
         return f"an earlier task has the id {task.id!r}"
     except ValueError:
         return "its text is not valid Unicode (it has half of a surrogate pair)"
-    names = [("alias", alias) for alias in task.aliases] + [("identity", task.identity or "")]
-    db.executemany("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", [(*n, position) for n in names if n[1]])
-    heading = " ".join([task.id, *task.aliases, task.title, *(v for vs in task.facets.values() for v in vs)])
+    names = [("alias", alias, position) for alias in task.aliases if alias]
+    if task.identity:
+        names.append(("identity", task.identity, position))
+    db.executemany("INSERT OR IGNORE INTO names VALUES (?, ?, ?)", names)
+    heading = " ".join(chain([task.id, *task.aliases, task.title], *task.facets.values()))
     db.execute(
         "INSERT INTO words (rowid, heading, brief) VALUES (?, ?, ?)",
         (position, _spaced(heading), _spaced(task.brief)),
@@ -102,14 +107,12 @@ def _spaced(text: str) -> str:
 def _as_set(positions: Sequence[int]) -> int:
     digits = bytearray(b"0") * (max(positions, default=0) + 1)
     for position in positions:
-        digits[position] = 49
+        digits[position] = ord("1")
     return int(digits[::-1], 2)
 
 
 def _positions(members: int) -> Iterator[int]:
-    digits, position = f"{members:b}"[::-1], -1
-    while (position := digits.find("1", position + 1)) >= 0:
-        yield position
+    return (digit.start() for digit in re.finditer("1", f"{members:b}"[::-1]))
 
 
 def _pack(members: int) -> bytes:
@@ -126,7 +129,8 @@ def _words(query: str) -> list[str]:
 
 def _phrase(word: str) -> str:
     """A quoted prefix, so that nothing in it is search syntax."""
-    return f'"{_spaced(word)}"{"*" * (len(word) > 2)}'
+    quoted = f'"{_spaced(word)}"'
+    return f"{quoted}*" if len(word) > 2 else quoted
 
 
 def _members(rows: list[Any]) -> int:
@@ -139,19 +143,19 @@ class Index:
         self._db = sqlite3.connect(f"{path.as_uri()}?mode=ro&immutable=1", uri=True, check_same_thread=False)
         # From Python 3.12, threads that share a connection can be handed each other's rows.
         self._lock = threading.Lock()
+        weakref.finalize(self, self._db.close)  # An outdated index is open for as long as a call has it.
         self.count: int = self._column("SELECT coalesce(max(position) + 1, 0) FROM tasks")[0]
         self.everything: int = (1 << self.count) - 1
-        self.matching = lru_cache(64)(self._matching)
-        self._with_word = lru_cache(64)(self._find_word)
+        self._queries: LRUCache[Any, int] = LRUCache(64)
+        self._words: LRUCache[Any, int] = LRUCache(64)
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
     def task(self, position: int) -> Task:
-        return Task.model_validate_json(
-            self._column("SELECT body FROM tasks WHERE position = ?", position)[0]
-        )
+        (body,) = self._column("SELECT body FROM tasks WHERE position = ?", position)
+        return Task.model_validate_json(body)
 
     def position(self, id: str) -> int | None:
         return next(iter(self._column("SELECT position FROM tasks WHERE id = ?", id)), None)
@@ -185,16 +189,19 @@ class Index:
         phrases = " ".join(map(_phrase, telling or words))
         return self._column(sql, phrases, json.dumps(list(_positions(members))), limit, offset)
 
-    def _matching(self, query: str) -> int:
+    @cachedmethod(lambda self: self._queries, lock=lambda self: self._lock)
+    def matching(self, query: str) -> int:
         if query.strip() and not _words(query):
             sql = "SELECT json_group_array(position) FROM tasks WHERE instr(json_extract(body, '$.brief'), ?)"
             return _members(self._rows(sql, query.strip()))
         members = self.everything
         for word in _words(query):
-            members = members and members & self._with_word(word)
+            if members:
+                members &= self._with_word(word)
         return members
 
-    def _find_word(self, word: str) -> int:
+    @cachedmethod(lambda self: self._words, lock=lambda self: self._lock)
+    def _with_word(self, word: str) -> int:
         stored = self._column("SELECT members FROM common_words WHERE word = ?", word.lower())
         return _unpack(stored[0]) if stored else _members(self._rows(_HAVING, _phrase(word)))
 

@@ -5,10 +5,11 @@ import logging
 import os
 import sqlite3
 import time
+import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,11 +19,22 @@ from pydantic import BaseModel, ValidationError
 from taskbay.adapters import registry
 from taskbay.adapters.base import Adapter, Source
 from taskbay.adapters.hub import HubCopy, open_hub
-from taskbay.adapters.rows import read_text
+from taskbay.adapters.rows import read_text, reading
 from taskbay.catalog.config import CommonOptions, TasksetConfig
 from taskbay.catalog.index import LAYOUT_VERSION, Index, build_index
 from taskbay.catalog.versions import code_version, file_version
-from taskbay.model import BadRow, InfraError, InputError, Limits, Task, TaskbayError, digest, explain, suggest
+from taskbay.model import (
+    BadRow,
+    InfraError,
+    InputError,
+    Limits,
+    Task,
+    TaskbayError,
+    describe,
+    digest,
+    explain,
+    suggest,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +44,9 @@ _CHECK_PAUSE_FACTOR = 20
 _INLINE_CHECK_SECONDS = 0.001
 
 
-@dataclass(frozen=True)
-class Edition:
-    """A source at one moment. An episode keeps its edition, so its task and its key stay a pair."""
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A source at one moment. An episode keeps its snapshot, so its task and its key stay a pair."""
 
     adapter: Adapter[Any]
     index: Index
@@ -45,48 +57,34 @@ class Taskset:
     def __init__(self, config: TasksetConfig, shared_options: Mapping[str, Any], home: Path) -> None:
         """Blocks while it indexes. `shared_options` apply as far as this format knows them."""
         self.name = config.name
-        self.fault: str | None = None
+        self.load_error: InputError | InfraError | None = None
         """Why the source, which has changed, cannot be indexed again."""
-        self._home = home
-        path, hub = _locate(config, {**config.options, **shared_options}, home)
-        self._editions: list[Edition] = []
+        self._config, self._shared_options, self._cache = config, shared_options, home / "cache"
+        self._path, self._hub = _locate(config, {**config.options, **shared_options}, home)
+        self._snapshots: weakref.WeakSet[Snapshot] = weakref.WeakSet()
+        self._unused_adapters: deque[Adapter[Any]] = deque()
         self._rebuilding = anyio.Lock()
         self._check_seconds = self._checked_at = 0.0
-        adopt = partial(self._adopt, path, hub, config, shared_options)
-        # Detection imports every adapter. Its last verdict holds for as long as the index fits the source.
-        verdict = home / "cache" / "formats" / digest(path)
-        if not config.format:
-            with suppress(OSError, ValueError, sqlite3.Error, TaskbayError):
-                adopt(registry.adapter_type(verdict.read_text()))
-                self.edition = self._load(may_index=False)
-                return
-        adopt(registry.adapter_type(config.format, config.folder) if config.format else registry.detect(path))
-        self.edition = self._load()
-        if not config.format:
-            with suppress(OSError):
-                verdict.parent.mkdir(exist_ok=True)
-                verdict.write_text(self.format)
+        if config.format:
+            self._open(registry.adapter_type(config.format, config.folder))
+            return
+        # Detection imports every adapter, so its last result holds for as long as the index fits the source.
+        detected = self._cache / "formats" / digest(self._path)
+        with suppress(OSError, ValueError, sqlite3.Error, TaskbayError):
+            self._open(registry.adapter_type(detected.read_text()), may_index=False)
+            return
+        self._open(registry.detect(self._path))
+        with suppress(OSError):
+            detected.parent.mkdir(exist_ok=True)
+            detected.write_text(self.format)
 
-    def _adopt(
-        self,
-        path: Path,
-        hub: HubCopy | None,
-        config: TasksetConfig,
-        shared_options: Mapping[str, Any],
-        adapter_type: registry.AdapterType,
-    ) -> None:
-        self._type = adapter_type
-        self.format = self._type.format
-        self.source = Source(self.name, path, self._home / "cache" / self.format, hub)
-        self.option_names = [*CommonOptions.model_fields, *self._type.options_type.model_fields]
-        for name in config.options.keys() - self.option_names:
-            raise InputError(f"{self.name}: unknown option {name!r}. {suggest(name, self.option_names)}")
-        self.common = _parse_options(CommonOptions, config, shared_options)
-        self.limits = Limits(**self.common.model_dump(include=set(Limits.model_fields)))
-        self._options = _parse_options(self._type.options_type, config, shared_options)
+    @property
+    def fault(self) -> str | None:
+        return str(self.load_error) if self.load_error else None
 
     async def refresh(self) -> None:
-        """Indexes the source again if it has changed. A failure sets `fault`, and stops no other task set."""
+        """Indexes the source again if it has changed. A failure sets `load_error`, and stops no other set."""
+        await self._close_unused_adapters()
         if time.monotonic() - self._checked_at < self._check_seconds * _CHECK_PAUSE_FACTOR:
             return
         if self._check_seconds < _INLINE_CHECK_SECONDS and not self._has_changed():
@@ -95,16 +93,37 @@ class Taskset:
             await anyio.to_thread.run_sync(self._follow_change)
 
     async def close(self) -> None:
-        for edition in self._editions:
-            await edition.adapter.close()
-            edition.index.close()
+        await self._close_unused_adapters()
+        for snapshot in list(self._snapshots):
+            await snapshot.adapter.close()
+            snapshot.index.close()
+
+    async def _close_unused_adapters(self) -> None:
+        while self._unused_adapters:
+            try:
+                with anyio.CancelScope(shield=True):
+                    await self._unused_adapters.popleft().close()
+            except Exception as error:
+                log.warning("an outdated adapter of %s cannot be closed: %s", self.name, describe(error))
+
+    def _open(self, adapter_type: registry.AdapterType, *, may_index: bool = True) -> None:
+        self._type = adapter_type
+        self.format = adapter_type.format
+        self.source = Source(self.name, self._path, self._cache / self.format, self._hub)
+        self.option_names = [*CommonOptions.model_fields, *adapter_type.options_type.model_fields]
+        for name in self._config.options.keys() - self.option_names:
+            raise InputError(f"{self.name}: unknown option {name!r}. {suggest(name, self.option_names)}")
+        self.common = _parse_options(CommonOptions, self._config, self._shared_options)
+        self.limits = Limits(**self.common.model_dump(include=set(Limits.model_fields)))
+        self._options = _parse_options(adapter_type.options_type, self._config, self._shared_options)
+        self.edition = self._load(may_index)
 
     def _has_changed(self) -> bool:
         started = time.thread_time()
         try:
-            if self.fault or self._fingerprint(self.edition.adapter) != self.edition.fingerprint:
+            if self.load_error or self._fingerprint(self.edition.adapter) != self.edition.fingerprint:
                 return True
-        except InputError:
+        except TaskbayError:
             return True
         self._check_seconds, self._checked_at = time.thread_time() - started, time.monotonic()
         return False
@@ -114,41 +133,48 @@ class Taskset:
             return
         self._checked_at, started = 0.0, time.thread_time()
         try:
-            self.edition, self.fault = self._load(), None
+            self.edition, self.load_error = self._load(may_index=True), None
         except (InputError, InfraError) as error:
-            fault = f"{self.name} has changed and cannot be loaded: {error}"
-            if fault != self.fault:
-                log.warning("%s", fault)
-            self.fault = fault
+            message = f"{self.name} has changed and cannot be loaded: {error}"
+            if message != str(self.load_error):
+                log.warning("%s", message)
+            self.load_error = InputError(message) if isinstance(error, InputError) else InfraError(message)
             self._check_seconds, self._checked_at = time.thread_time() - started, time.monotonic()
 
     def _fingerprint(self, adapter: Adapter[Any]) -> str:
-        try:
-            return file_version([*adapter.watched(), *filter(None, [self.common.only])])
-        except OSError as error:
-            raise InputError(f"cannot read {self.source.path}: {error.strerror}") from error
+        listing = [self.common.only] if self.common.only else []
+        with reading(self._path):
+            return file_version([*adapter.watched(), *listing])
 
-    def _load(self, *, may_index: bool = True) -> Edition:
+    def _load(self, may_index: bool) -> Snapshot:
         adapter = self._type(self.source, self._options)
-        fingerprint = self._fingerprint(adapter)
-        settings = digest(self.name, self.source.path, self._type, self._options, self.common.only)
-        version = digest(LAYOUT_VERSION, fingerprint, code_version(self._type))
-        path = self._home / "cache" / "index" / f"{settings}-{version}.sqlite"
         try:
-            index = Index(path)
+            fingerprint = self._fingerprint(adapter)
+            snapshot = Snapshot(adapter, self._index(adapter, fingerprint, may_index), fingerprint)
+        except Exception:
+            self._unused_adapters.append(adapter)
+            raise
+        self._snapshots.add(snapshot)
+        weakref.finalize(snapshot, self._unused_adapters.append, adapter)
+        return snapshot
+
+    def _index(self, adapter: Adapter[Any], fingerprint: str, may_index: bool) -> Index:
+        settings = digest(self.name, self._path, self._type, self._options, self.common.only)
+        version = digest(LAYOUT_VERSION, fingerprint, code_version(self._type))
+        path = self._cache / "index" / f"{settings}-{version}.sqlite"
+        try:
+            return Index(path)
         except sqlite3.Error:
             if not may_index:
                 raise
-            log.info("indexing %s", self.source.path)
-            try:
-                build_index(path, self._scan(adapter), str(self.source.path))
-            except (OSError, sqlite3.Error) as error:
-                raise InfraError(f"cannot index {self.source.path} into {path.parent}: {error}") from error
-            index = Index(path)
+        log.info("indexing %s", self._path)
+        try:
+            build_index(path, self._scan(adapter), str(self._path))
             for outdated in set(path.parent.glob(f"{settings}-*.sqlite")) - {path}:
                 outdated.unlink(missing_ok=True)
-        self._editions.append(Edition(adapter, index, fingerprint))
-        return self._editions[-1]
+            return Index(path)
+        except (OSError, sqlite3.Error) as error:
+            raise InfraError(f"cannot index {self._path} into {path.parent}: {error}") from error
 
     def _scan(self, adapter: Adapter[Any]) -> Iterator[Task | BadRow]:
         if self.common.only is None:
@@ -184,7 +210,7 @@ def _locate(config: TasksetConfig, options: Mapping[str, Any], home: Path) -> tu
     )
     needed = {name for adapter in types for name in adapter.hub_files(hub.files, options)}
     if not needed:
-        shown = ", ".join(hub.files[:12]) + ", ..." * (len(hub.files) > 12)
+        shown = registry.some_of(hub.files)
         raise InputError(f"{config.location} has no task file for this format and split: it holds {shown}")
     hub.fetch(sorted(needed))
     return hub.root, hub
@@ -215,9 +241,9 @@ def _listed_tasks(path: Path) -> set[str]:
             listed.add(line)
             continue
         try:
-            verdict = json.loads(line)
-            if verdict["ok"] is True:
-                listed.add(str(verdict["task"]))
+            checked = json.loads(line)
+            if checked["ok"] is True:
+                listed.add(str(checked["task"]))
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise InputError(
                 f"{path}, line {number}: expected a ref, or JSON with `task` and `ok`"

@@ -1,16 +1,17 @@
 """All the task sets being served, and the refs that name their tasks."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import anyio
+from cachetools import LRUCache
 
 from taskbay.adapters.base import Adapter
 from taskbay.catalog.config import Config
-from taskbay.catalog.taskset import Edition, Taskset
+from taskbay.catalog.taskset import Snapshot, Taskset
 from taskbay.model import InputError, NotFoundError, Task, printable, suggest
 
 _RECENT_REFS = 128
@@ -21,7 +22,7 @@ class Entry:
     """A task as indexed, with where it came from."""
 
     taskset: Taskset
-    edition: Edition
+    edition: Snapshot
     position: int
     task: Task
 
@@ -30,7 +31,11 @@ class Entry:
         return self.edition.adapter
 
     async def completed(self) -> Task:
-        return await anyio.to_thread.run_sync(self.adapter.complete, self.task, abandon_on_cancel=True)
+        """The whole task. While it is held, as by an episode, its snapshot's adapter stays open."""
+        task = await anyio.to_thread.run_sync(self.adapter.complete, self.task, abandon_on_cancel=True)
+        held = task.model_copy()
+        weakref.finalize(held, lambda snapshot: None, self.edition)
+        return held
 
 
 class Catalog:
@@ -42,11 +47,16 @@ class Catalog:
             raise InputError(f"unknown option {name!r}. {suggest(name, known)}")
         self._images: dict[str, str] = {}
         self._images = {self.resolve(ref).task.ref: image for ref, image in config.images.items()}
-        self._recent = lru_cache(_RECENT_REFS)(lambda ref, *editions: self.resolve(ref))
+        self._recent: LRUCache[str, Entry] = LRUCache(_RECENT_REFS)
+        self._recent_snapshots: list[Snapshot] = []
 
     async def refresh(self) -> None:
         for taskset in self.tasksets.values():
             await taskset.refresh()
+        snapshots = [taskset.edition for taskset in self.tasksets.values()]
+        if snapshots != self._recent_snapshots:
+            self._recent.clear()
+            self._recent_snapshots = snapshots
 
     async def close(self) -> None:
         for taskset in self.tasksets.values():
@@ -76,9 +86,9 @@ class Catalog:
 
     async def find(self, ref: str) -> Entry:
         await self.refresh()
-        entry = self._recent(ref, *(taskset.edition.index for taskset in self.tasksets.values()))
-        if entry.taskset.fault:
-            raise InputError(entry.taskset.fault)
+        entry = self._recent[ref] = self._recent.get(ref) or self.resolve(ref)
+        if error := entry.taskset.load_error:
+            raise type(error)(str(error))
         return entry
 
     def resolve(self, ref: str) -> Entry:
@@ -114,8 +124,9 @@ class Catalog:
 
     def _advice(self, id: str, named: list[Taskset]) -> str:
         tasksets = named or self.select(None)
-        if fault := next((taskset.fault for taskset in tasksets if taskset.fault), None):
-            return fault
+        for taskset in tasksets:
+            if taskset.load_error:
+                return str(taskset.load_error)
         failures = [failure for taskset in tasksets for failure in taskset.edition.index.failures]
         for failure in failures:
             if id in (str(failure.position), Path(failure.file).name, Path(failure.file).parent.name):

@@ -2,18 +2,17 @@
 
 import hashlib
 import logging
-import shutil
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from uuid import uuid4
+from tempfile import TemporaryDirectory
 
 import anyio
 from anyio.abc import TaskGroup
 
 from taskbay.adapters.base import HasFiles
 from taskbay.catalog.tasksets import Entry
-from taskbay.model import InfraError, Task, TaskbayError
+from taskbay.model import InfraError, Task, describe
 from taskbay.sandboxes.archives import unpack
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -81,22 +80,16 @@ class Workspaces:
                     sandbox.workdir, exclude=[".git"], limit=_MAX_WORKSPACE_BYTES
                 )
             await anyio.to_thread.run_sync(_install, archive, folder)
-        except (TaskbayError, OSError) as error:
-            copy.failure = str(error)
         except Exception as error:
-            log.exception("copying a workspace failed")
-            copy.failure = f"internal error ({type(error).__name__}): see the server's log"
+            copy.failure = describe(error)
         finally:
             del self._copies[folder]
             copy.done.set()
 
 
 def _install(archive: bytes, folder: Path) -> None:
-    draft = folder.with_suffix(f".{uuid4().hex}.part")
-    draft.mkdir(parents=True)
-    try:
-        unpack(archive, draft)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(suffix=".part", dir=folder.parent, ignore_cleanup_errors=True) as draft:
+        unpack(archive, Path(draft))
         if not folder.exists():
-            draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+            Path(draft).rename(folder)

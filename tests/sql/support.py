@@ -9,6 +9,8 @@ from pathlib import Path
 from taskbay.adapters.base import Source
 from taskbay.adapters.sql import ADAPTER
 from taskbay.adapters.sql.options import SqlOptions
+from taskbay.grading.outcomes import final_outcome, run_of_outcome
+from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay.model import Submission
 
 SHOP = """
@@ -69,4 +71,9 @@ async def bulk(adapter, answers):
 async def grade(adapter, answer, position=0):
     task = list(adapter.scan())[position]
     submission = answer if isinstance(answer, Submission) else Submission(answer)
-    return await adapter.grade(task, adapter.key(task), submission, None)
+
+    async def run_once():
+        return run_of_outcome(await adapter.grade(task, adapter.key(task), submission, None))
+
+    run = await run_with_retries(run_once)
+    return final_outcome(run, await why_unscored(run, None))

@@ -158,6 +158,16 @@ async def test_grading_follows_the_database_when_it_changes_or_breaks(tmp_path):
             assert (await bulk(adapter, [(0, "SELECT 3")]))[0].reward is None
 
 
+async def test_a_damaged_page_that_only_the_answer_reads_is_no_0(tmp_path):
+    database = make_source(tmp_path, [row("SELECT 3")]) / "dev_databases/shop/shop.sqlite"
+    with database.open("r+b") as file:
+        file.seek(4096)
+        file.write(b"\xff" * 4096)
+    async with serving(tmp_path) as adapter:
+        right, wrong = await bulk(adapter, [(0, "SELECT count(*) FROM t"), (0, "SELECT 4")])
+    assert (right.reward, wrong.reward) == (None, 0) and "malformed" in right.reason
+
+
 async def test_info_counts_the_episode_however_it_ends(tmp_path):
     async with serving(make_source(tmp_path, [row(NOTHING)])) as adapter:
         session = await start(adapter)
@@ -167,6 +177,12 @@ async def test_info_counts_the_episode_however_it_ends(tmp_path):
         endings = [session.collect(NOTHING), session.collect_unfinished(), session.forfeit()]
         submitted, automatic, forfeited = [await grade(adapter, await ending) for ending in endings]
     common = {"num_queries": 2, "num_query_errors": 1, "gold_error": 0, "gold_empty": 1}
-    assert (submitted.reward, submitted.info) == (1, {**common, "env_rounds": 3, "submitted": 1})
-    assert (automatic.reward, automatic.info) == (1, {**common, "env_rounds": 2, "submitted": 0})
-    assert (forfeited.reward, forfeited.info) == (0, automatic.info)
+    assert (submitted.reward, submitted.info) == (
+        1,
+        {**common, "raw_reward": 1, "env_rounds": 3, "submitted": 1},
+    )
+    assert (automatic.reward, automatic.info) == (
+        1,
+        {**common, "raw_reward": 1, "env_rounds": 2, "submitted": 0},
+    )
+    assert (forfeited.reward, forfeited.info) == (0, {**automatic.info, "raw_reward": 0})

@@ -45,10 +45,10 @@ def kill_at(tmp_path, monkeypatch):
     """Makes workers die, as by the kernel's hand, at the jobs that hold a word. Gives a count of deaths."""
     deaths, command = tmp_path / "deaths", sql_worker.command
 
-    def arrange(word, times=1000):
+    def arrange(word, times=1000, cause=signal.SIGKILL):
         deaths.touch()
         wrapper = Path(__file__).with_name("mortal_worker.py")
-        start = [sys.executable, "-IS", wrapper, deaths, word, str(times)]
+        start = [sys.executable, "-IS", wrapper, deaths, word, str(times), str(cause.value)]
         monkeypatch.setattr(sql_worker, "command", lambda memory_mb: [*start, *command(memory_mb)[-3:]])
         own_pool = pool.Pool(1024)
         monkeypatch.setattr(runner, "shared_pool", lambda _: own_pool)
@@ -117,25 +117,59 @@ async def test_a_worker_killed_while_idle_changes_no_reward(source):
 
 
 @pytest.mark.parametrize(
-    ("word", "times", "reward"),
-    [("right", 1, 1), ("right", pool._ATTEMPTS, 1), ("right", 1000, 0), ("check|control", 1000, None)],
-    ids=["once", "for a while", "at this answer alone", "at any answer"],
+    ("word", "times", "cause", "reward"),
+    [
+        ("right", 1, signal.SIGKILL, 1),
+        ("right", 2 * pool._ATTEMPTS, signal.SIGKILL, 1),
+        ("gold", pool._ATTEMPTS, signal.SIGKILL, 1),
+        ("right", 1000, signal.SIGKILL, None),
+        ("right", 1000, signal.SIGTERM, None),
+        ("right", 1000, signal.SIGSEGV, 0),
+        ("check|control", 1000, signal.SIGSEGV, None),
+    ],
 )
-async def test_workers_that_die_give_0_only_if_the_answer_is_the_cause(source, kill_at, word, times, reward):
-    deaths = kill_at(word, times)
+@pytest.mark.parametrize("in_bulk", [False, True])
+async def test_workers_that_die_give_0_only_if_the_answer_is_the_cause(
+    source, kill_at, word, times, cause, reward, in_bulk
+):
+    deaths, answer = kill_at(word, times, cause), f"{NAMES} -- right"
     async with serving(source) as adapter:
-        assert (await grade(adapter, f"{NAMES} -- right")).reward == reward
-    assert deaths()
+        outcome = (await bulk(adapter, [(0, answer)]))[0] if in_bulk else await grade(adapter, answer)
+    assert outcome.reward == reward and deaths()
 
 
-async def test_a_gold_whose_workers_died_is_tried_again(source, kill_at):
-    kill_at("gold", pool._ATTEMPTS)
+async def test_a_query_that_the_kernel_kills_for_its_memory_earns_0(source, kill_at):
+    deaths = kill_at("zeroblob.* 1024 MB")
     async with serving(source) as adapter:
-        assert [(await grade(adapter, NAMES)).reward for _ in range(2)] == [None, 1]
+        outcome = await grade(adapter, f"{NUMBERS} SELECT hex(zeroblob(400000)) || i FROM n ORDER BY 1")
+    assert outcome.reward == 0 and deaths()
+
+
+async def test_a_starved_query_is_not_timed_out(source):
+    slow = f"{NAMES} WHERE (SELECT count(*) FROM ({NUMBERS} SELECT i FROM n LIMIT 100000))"
+    async with serving(source, query_timeout_seconds=0.5) as adapter:
+        await grade(adapter, "SELECT 1")
+        (worker,) = workers(source)
+        grading = asyncio.create_task(grade(adapter, slow))
+        await asyncio.sleep(0.01)
+        os.kill(worker, signal.SIGSTOP)
+        await asyncio.sleep(0.7)
+        os.kill(worker, signal.SIGCONT)
+        assert (await grading).reward == 1
+
+
+async def test_auto_submit_takes_a_last_query_that_only_the_machine_kept_from_working(source, monkeypatch):
+    async with serving(source, query_timeout_seconds=0.2) as adapter:
+        session = await start(adapter)
+        monkeypatch.setattr("taskbay.adapters.sql.session._MAX_QUEUE_SECONDS", -1)
+        for sql in (NAMES, ENDLESS):
+            with pytest.raises(ToolError, match="timeout"):
+                await session.run_sql(sql)
+            assert (await session.collect_unfinished()).answer == NAMES
 
 
 async def test_in_bulk_a_deadly_answer_earns_0_and_is_not_run_once_for_each_other(source, kill_at):
-    deaths = kill_at("deadly")
+    deaths = kill_at("deadly", cause=signal.SIGSEGV)
     async with serving(source) as adapter:
         outcomes = await bulk(adapter, [(0, f"{NAMES} -- {word}") for word in [*range(200), "deadly"]])
     assert [outcome.reward for outcome in outcomes] == [1] * 200 + [0]

@@ -1,8 +1,9 @@
 """Read-only SQLite: opening a database without touching it, and running SQL that nobody trusts."""
 
 import os
+import re
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -17,6 +18,8 @@ _READS = {sqlite3.SQLITE_SELECT, sqlite3.SQLITE_RECURSIVE}
 # sqlite_stmt lists the connection's other statements, which may be somebody's answer.
 _DENIED_TABLES = {"sqlite_stmt"}
 _DENIED_FUNCTIONS = {"load_extension", "readfile", "writefile", "edit", "fts3_tokenizer"}
+# No query can cause these. One can cause CORRUPT_VTAB, by giving a function a bad value.
+_STORAGE_ERRORS = re.compile(r"SQLITE_(IOERR|CANTOPEN|FULL|BUSY|PROTOCOL|NOTADB|CORRUPT)(?!_VTAB|_NOMEM)\w*")
 _SCHEMA_PRAGMAS = {
     "data_version",  # Full-text tables ask for it on every read.
     "foreign_key_list",
@@ -71,16 +74,16 @@ def restrict(db: sqlite3.Connection) -> None:
 
 @contextmanager
 def query(db: sqlite3.Connection, sql: str, bad_text: str = "strict") -> Iterator[sqlite3.Cursor]:
-    """The rows of one statement. Raises `QueryError`, also while they are read.
+    """The rows of one statement. Raises `QueryError`, or `sqlite3.Error` if the database cannot be read.
 
     `bad_text` is the codec's error handler for text that is not UTF-8.
     """
-    db.text_factory = _decoder(bad_text)
+    db.text_factory = str if bad_text == "strict" else lambda raw: raw.decode("utf-8", bad_text)
     try:
         with closing(db.execute(sql)) as cursor:
             yield cursor
     except (sqlite3.Error, ValueError) as error:
-        if getattr(error, "sqlite_errorname", None) == "SQLITE_IOERR_READ":
+        if _STORAGE_ERRORS.fullmatch(getattr(error, "sqlite_errorname", "")):
             raise
         raise QueryError(_explain(error)) from None
 
@@ -106,13 +109,9 @@ def preview(db: sqlite3.Connection, sql: str, shown_rows: int, max_rows: int, ma
 
 
 def _clip(cell: str, width: int) -> str:
-    return (
-        cell if len(cell) <= width else f"{cell[:width]}... [cut from {len(cell)} characters: use substr()]"
-    )
-
-
-def _decoder(bad_text: str) -> Callable[[bytes], str]:
-    return str if bad_text == "strict" else lambda raw: raw.decode("utf-8", bad_text)
+    if len(cell) <= width:
+        return cell
+    return f"{cell[:width]}... [cut from {len(cell)} characters: use substr()]"
 
 
 def _explain(error: Exception) -> str:
@@ -156,12 +155,12 @@ def _open_copy(file: Path) -> sqlite3.Connection:
     import shutil  # Late, because these two would double a worker's start-up time.
     import tempfile
 
-    with tempfile.TemporaryDirectory(prefix="taskbay-wal-", ignore_cleanup_errors=True) as folder:
-        try:
+    try:
+        with tempfile.TemporaryDirectory(prefix="taskbay-wal-", ignore_cleanup_errors=True) as folder:
             for suffix in ("", "-wal"):
                 shutil.copyfile(f"{file}{suffix}", Path(folder, f"copy{suffix}"))
-        except OSError as error:
-            raise sqlite3.OperationalError(f"cannot copy it with its -wal file: {error.strerror}") from error
-        db = _open(Path(folder, "copy"), "mode=ro")
-        db.execute("PRAGMA schema_version")  # Opens all three files, which then outlive their names.
-        return db
+            db = _open(Path(folder, "copy"), "mode=ro")
+            db.execute("PRAGMA schema_version")  # Opens all three files, which then outlive their names.
+            return db
+    except OSError as error:
+        raise sqlite3.OperationalError(f"cannot copy it with its -wal file: {error.strerror}") from error

@@ -14,7 +14,7 @@ Ask = Callable[..., Awaitable[Reply]]
 # SQLite's messages quote the query, so of the gold's only these words may be repeated.
 _SAFE_CAUSES = re.compile(
     r"no such (table|column|function)|syntax error|ambiguous column name|not authorized|empty query"
-    r"|^timeout|^out of memory(, or a crash)?|^result too large|Could not decode to UTF-8"
+    r"|^timeout|^out of memory(, or a crash)?|killed$|^result too large|Could not decode to UTF-8"
 )
 _VOLATILE = re.compile(
     r"""['"]now['"]|current_(date|time)|random|(date|time|julianday|unixepoch)\s*\(\s*('[^'%]*%[^']*'\s*)?\)"""
@@ -40,6 +40,8 @@ class Verdict:
     reason: str | None = None
     """It never quotes the gold."""
     gold_empty: bool = False
+    status: str = OK
+    """The worker's, for the query that failed: the gold if that is broken, else the answer."""
 
 
 def is_volatile(sql: str) -> bool:
@@ -54,35 +56,33 @@ async def grade(ask: Ask, databases: Sequence[str], rule: Rule, gold: str, answe
     for database in databases:
         status, result = await ask("gold", database, gold, rule.comparator)
         if status != OK:
-            return _broken_gold(result)
+            return _broken_gold(status, result)
         results.append(result)
     gold_empty = not any(count for _, count in results)
     if answer is None:
         return Verdict(False, "no query was submitted", gold_empty)
     if len(answer) > MAX_SQL_BYTES:
         return Verdict(False, f"the query has over {MAX_SQL_BYTES:,} characters", gold_empty)
-    answer = rule.rewrite(
-        answer.replace("value", "1") if rule.parity and rule.comparator == "spider" else answer
-    )
+    if rule.parity and rule.comparator == "spider":
+        answer = answer.replace("value", "1")
+    answer = rule.rewrite(answer)
     if answer == gold and not is_volatile(gold):
         return Verdict(True, None, gold_empty)
     ordered = "order by" in gold.lower()
     for database, (rows, _) in zip(databases, results, strict=True):
         against = rows, rule.comparator, ordered, rule.parity
         status, result = await ask("check", database, answer, *against)
-        if status == EXHAUSTED:
-            # The answer is at fault only if the gold passes in its place, and it then fails once more.
-            status, result = await ask("control", database, gold, *against)
-            if status != OK:
-                return _broken_gold(result)
-            status, result = await ask("check", database, answer, *against)
+        if status == EXHAUSTED:  # The gold's result may be an old one: does it still fit in its place?
+            control_status, message = await ask("control", database, gold, *against)
+            if control_status != OK:
+                return _broken_gold(control_status, message)
         if status != OK:
-            return Verdict(False, f"the query fails: {result}", gold_empty)
+            return Verdict(False, f"the query fails: {result}", gold_empty, status)
         if not result:
             return Verdict(False, "the result differs from the gold query's", gold_empty)
     return Verdict(True, None, gold_empty)
 
 
-def _broken_gold(message: str) -> Verdict:
+def _broken_gold(status: str, message: str) -> Verdict:
     cause = _SAFE_CAUSES.search(message)
-    return Verdict(None, f"the gold query fails ({cause[0] if cause else 'SQL error'})")
+    return Verdict(None, f"the gold query fails ({cause[0] if cause else 'SQL error'})", status=status)

@@ -8,6 +8,7 @@ A reply is `(status, value)`. Ahead of the replies of a turn that takes long, it
 import marshal
 import math
 import os
+import signal
 import sqlite3
 import struct
 import sys
@@ -23,15 +24,12 @@ from taskbay_tools.sql import QueryError, connect, preview, query, restrict
 Job = tuple[Any, ...]
 Reply = tuple[str, Any]
 
-OK, FAILED, TIMEOUT, UNREADABLE, EXHAUSTED = "ok", "failed", "timeout", "unreadable", "exhausted"
-"""FAILED and TIMEOUT are the query's fault, and UNREADABLE the database's.
-
-EXHAUSTED is a worker that ran out of memory or was killed, which may or may not be the query's fault.
-"""
+OK, FAILED, TIMEOUT, EXHAUSTED = "ok", "failed", "timeout", "exhausted"
+"""FAILED and TIMEOUT are the query's doing. EXHAUSTED, no memory left or a crash, may be."""
+UNREADABLE, KILLED = "unreadable", "killed"
+"""The database cannot be read; the worker was ended from outside."""
 LAST_WORDS = (TIMEOUT, EXHAUSTED)
 """After these a worker takes no more jobs: it has exited, or what is left of its heap may fail them."""
-KILLED: Reply = EXHAUSTED, "out of memory, or a crash: the query's process keeps dying"
-"""Stands for the reply of a worker that gave none."""
 HEADER = struct.Struct("<I")
 SLOW = HEADER.pack(0)
 MAX_GOLD_BYTES = 64 * 2**20
@@ -50,6 +48,13 @@ def command(memory_mb: int) -> list[str]:
     """Starts a worker that sees only the standard library and this package, and ends with the caller."""
     packages = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
     return [sys.executable, "-I", "-S", "-c", _START, packages, str(memory_mb), str(os.getpid())]
+
+
+def reply_of_dead(returncode: int) -> Reply:
+    """Stands for the reply of a worker that gave none."""
+    if returncode < 0 and -returncode not in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
+        return KILLED, "its process keeps being killed"
+    return EXHAUSTED, "out of memory, or a crash: the query's process keeps dying"
 
 
 def frame(messages: Sequence[Job | Reply]) -> bytes:
@@ -94,6 +99,7 @@ def _check(
 # Grading counts processor time, so that a reward does not depend on what else the machine is doing.
 _VERBS: dict[str, tuple[Callable[..., object], Callable[[], float]]] = {
     "preview": (preview, time.monotonic),
+    "repeat": (preview, time.process_time),
     "gold": (_run_gold, time.process_time),
     "check": (_check, time.process_time),
     "control": (_check, time.process_time),
@@ -155,6 +161,7 @@ class _Worker:
         except MemoryError:
             return EXHAUSTED, f"out of memory: a query may use {self._memory_mb} MB"
         except sqlite3.Error as error:
+            self._open.pop((path, version), None)  # It may have cached a badly read page.
             return UNREADABLE, str(error)
         finally:
             with self._deadline_lock:  # Either the job replies or `watch` does, never both.

@@ -12,10 +12,11 @@ from typing import Any
 import anyio
 
 from taskbay.adapters.base import Adapter, Player, Prediction, Source
-from taskbay.adapters.rows import ROW_SUFFIXES
+from taskbay.adapters.rows import ROW_SUFFIXES, require_same_row
 from taskbay.adapters.sql import texts
 from taskbay.adapters.sql.databases import Database, Databases
 from taskbay.adapters.sql.export import export_task
+from taskbay.adapters.sql.faults import run_of_verdict
 from taskbay.adapters.sql.options import SqlOptions
 from taskbay.adapters.sql.predictions import read_predictions
 from taskbay.adapters.sql.questions import (
@@ -27,7 +28,10 @@ from taskbay.adapters.sql.questions import (
 )
 from taskbay.adapters.sql.runner import Runner
 from taskbay.adapters.sql.session import SqlSession, counts
-from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Scored, Submission, Task, Unscored
+from taskbay.grading.faults import Run
+from taskbay.grading.outcomes import final_outcome, report, run_of_error
+from taskbay.grading.procedure import run_with_retries, why_unscored
+from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Submission, Task, TaskbayError
 from taskbay.sandboxes.lease import Lease
 from taskbay_tools import sql_grade
 
@@ -88,9 +92,9 @@ class SqlAdapter(Adapter[SqlKey]):
     def key(self, task: Task) -> SqlKey:
         rows, position = self._read(), int(task.id)
         row = rows[position] if position < len(rows) else None
-        if not isinstance(row, Question) or row.identity != task.identity:
-            raise InfraError(f"{self._files[0]} has changed since {task.ref} was read from it")
-        return SqlKey(gold=row.gold)
+        identity, gold = (row.identity, row.gold) if isinstance(row, Question) else (None, "")
+        require_same_row(task, self._files[0], indexed=task.identity, found=identity)
+        return SqlKey(gold=gold)
 
     def grading(self, task: Task) -> str:
         return texts.grading(self._rule(task), self.options)
@@ -99,7 +103,7 @@ class SqlAdapter(Adapter[SqlKey]):
         return SqlSession(self._runner, str((await self._database(task)).path), self.options)
 
     async def grade(self, task: Task, key: SqlKey, submission: Submission, lease: Lease) -> Outcome:
-        return await self._grade(self._runner.ask, task, key, submission)
+        return report(await self._grade(self._runner.ask, task, key, submission))
 
     async def solve(self, task: Task, key: SqlKey, player: Player) -> str:
         return key.gold
@@ -114,7 +118,8 @@ class SqlAdapter(Adapter[SqlKey]):
         return read_predictions(path, self._read())
 
     async def grade_all(self, answers: Sequence[tuple[Task, str]]) -> AsyncGenerator[Outcome, None]:
-        await anyio.to_thread.run_sync(self._read)
+        with suppress(TaskbayError):  # Each answer meets the error again, and is Unscored if it lasts.
+            await anyio.to_thread.run_sync(self._read)
         # Or every answer in the window would take a thread to look for the same database.
         for task in {_db_id(task): task for task, _ in answers}.values():
             with suppress(InfraError):
@@ -136,9 +141,8 @@ class SqlAdapter(Adapter[SqlKey]):
         if task.unrunnable:
             raise InputError(f"cannot export {task.ref}: {task.unrunnable}")
         rule = self._rule(task)
-        export_task(
-            folder, task, key.gold, _graded_on(self._databases.find(_db_id(task)), rule), rule, self.options
-        )
+        databases = _graded_on(self._databases.find(_db_id(task)), rule)
+        export_task(folder, task, key.gold, databases, rule, self.options)
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -155,11 +159,9 @@ class SqlAdapter(Adapter[SqlKey]):
             return self._rows
 
     def _task(self, question: Question) -> Task:
-        facets = {
-            "difficulty": question.difficulty,
-            "database": question.db_id,
-            "evidence": ("yes" if question.evidence else "no") if question.benchmark == "bird" else "",
-        }
+        facets = {"difficulty": question.difficulty, "database": question.db_id}
+        if question.benchmark == "bird":
+            facets["evidence"] = "yes" if question.evidence else "no"
         return Task(
             id=str(question.position),
             title=_title(question.text),
@@ -181,23 +183,20 @@ class SqlAdapter(Adapter[SqlKey]):
         return self._databases.known(db_id) or await anyio.to_thread.run_sync(self._databases.find, db_id)
 
     async def _grade_answer(self, ask: sql_grade.Ask, task: Task, answer: str) -> Outcome:
-        try:
-            return await self._grade(ask, task, self.key(task), Submission(answer))
-        except InfraError as error:
-            return Unscored(reason=str(error))
+        async def run_once() -> Run:
+            try:
+                return await self._grade(ask, task, self.key(task), Submission(answer))
+            except TaskbayError as error:
+                return run_of_error(error)
 
-    async def _grade(self, ask: sql_grade.Ask, task: Task, key: SqlKey, submission: Submission) -> Outcome:
+        run = await run_with_retries(run_once)
+        return final_outcome(run, await why_unscored(run, controls=None))
+
+    async def _grade(self, ask: sql_grade.Ask, task: Task, key: SqlKey, submission: Submission) -> Run:
         rule = self._rule(task)
         paths = [str(path) for path in _graded_on(await self._database(task), rule)]
         verdict = await sql_grade.grade(ask, paths, rule, key.gold, submission.answer)
-        info = {
-            **(submission.state or counts(submitted=True)),
-            "gold_error": int(verdict.correct is None),
-            "gold_empty": int(verdict.gold_empty),
-        }
-        if verdict.correct is None:
-            return Unscored(reason=str(verdict.reason), info=info)
-        return Scored(reward=float(verdict.correct), reason=verdict.reason, info=info)
+        return run_of_verdict(verdict, submission.state or counts(submitted=True))
 
 
 def _db_id(task: Task) -> str:

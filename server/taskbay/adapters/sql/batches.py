@@ -1,6 +1,7 @@
 """Sends many callers' jobs to the workers together: a short query costs less than its own round trip."""
 
 import asyncio
+import math
 from collections import deque
 
 from taskbay.adapters.sql.pool import QUICK_LANE, Pool
@@ -47,7 +48,7 @@ class Batches:
 
     def _next_batch(self) -> list[_Waiting]:
         """No more than this sender's share, so that a few long jobs still run side by side."""
-        count = min(_MAX_JOBS, -(-len(self._waiting) // QUICK_LANE))
+        count = min(_MAX_JOBS, math.ceil(len(self._waiting) / QUICK_LANE))
         batch: list[_Waiting] = []
         size = 0
         while len(batch) < count:

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from uuid import uuid4
@@ -48,9 +49,8 @@ class Database:
                 raise InfraError(f"cannot read {file}: {error}") from error
             for row in rows:
                 parts = (row.get(name) for name in ("column_name", "column_description", "value_description"))
-                note = "; ".join(
-                    dict.fromkeys(" ".join(part.split()) for part in parts if part and part.strip())
-                )
+                texts = [" ".join(part.split()) for part in parts if part and part.strip()]
+                note = "; ".join(dict.fromkeys(texts))
                 if note and (column := row.get("original_column_name")):
                     notes.append(f"{file.stem}.{column.strip()}: {note}")
         return "\n".join(notes)
@@ -90,11 +90,7 @@ class Databases:
         for root in roots:
             folder = root / db_id
             if (path := folder / f"{db_id}.sqlite").is_file():
-                others = (file for file in folder.glob("[!.]*") if ".sqlite" in file.name and file != path)
-                variants = sorted(
-                    file for file in others if file.is_file() and not file.name.endswith(_SIDECARS)
-                )
-                return Database(path, folder, (path, *variants))
+                return Database(path, folder, (path, *_variants(path)))
             if (path := root / f"{db_id}.sqlite").is_file():
                 return Database(path, folder, (path,))
         for root in roots:
@@ -120,6 +116,13 @@ class Databases:
             wanted = (db_id, f"{db_id}.sqlite")
             if name := next((name for name in hub.files if PurePosixPath(name).parts[-2:] == wanted), None):
                 yield hub.fetch_folder(str(PurePosixPath(name).parent)).parent
+
+
+def _variants(database: Path) -> list[Path]:
+    # Not `glob`, which takes a folder that it cannot read for an empty one.
+    named = [file for file in database.parent.iterdir() if fnmatchcase(file.name, "[!.]*.sqlite*")]
+    others = [file for file in named if file != database and not file.name.endswith(_SIDECARS)]
+    return sorted(file for file in others if file.is_file())
 
 
 def _built(dump: Path, cache: Path) -> Path:

@@ -15,6 +15,8 @@ from taskbay_tools.sql_grade import Rule
 _SCRIPTS = Path(__file__).with_name("scripts")
 _TOOLS = Path(taskbay_tools.__file__).parent
 _GRADER_FILES = ("__init__.py", "sql.py", "sql_compare.py", "sql_grade.py", "sql_worker.py")
+_SERVER = Path(__file__).parents[2]
+_FAULT_FILES = ("adapters/sql/faults.py", "grading/faults.py", "grading/procedure.py")
 _ANSWER = "/app/answer.sql"
 _INSTRUCTIONS = f"""The SQLite database is /app/database.sqlite. Explore it like this:
 
@@ -58,6 +60,7 @@ def export_task(
             "verify.py": _SCRIPTS / "verify.py",
             "key.json": json.dumps(key, indent=2),
             **{f"taskbay_tools/{name}": _TOOLS / name for name in _GRADER_FILES},
+            **{f"taskbay/{name}": _SERVER / name for name in _FAULT_FILES},
             **_with_logs(copies),
         },
         solution={"solve.sh": f"#!/bin/sh\nprintf '%s' {shlex.quote(gold)} > {_ANSWER}\n"},

@@ -8,6 +8,7 @@ from pydantic import Field
 from taskbay.adapters.base import Options
 
 Comparator = Literal["bird", "spider"]
+LEAST_MEMORY_MB = 64
 
 
 class SqlOptions(Options):
@@ -21,7 +22,7 @@ class SqlOptions(Options):
     keep_distinct: bool = False
     describe_columns: bool = False
     query_timeout_seconds: float = Field(default=30, gt=0, allow_inf_nan=False)
-    query_memory_mb: int = Field(default=1024, ge=64, le=2**20)
+    query_memory_mb: int = Field(default=1024, ge=LEAST_MEMORY_MB, le=2**20)
     max_obs_rows: int = Field(default=10, ge=0)
     max_result_rows: int = Field(default=100_000, ge=1, le=2**31)
     export_image: str = Field(default="python:3.12-slim", min_length=1)

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from taskbay.model import InfraError
 from taskbay_tools import sql_worker
-from taskbay_tools.sql_worker import HEADER, KILLED, LAST_WORDS, SLOW, Job, Reply
+from taskbay_tools.sql_worker import HEADER, LAST_WORDS, SLOW, Job, Reply
 
 QUICK_LANE = min(max(os.cpu_count() or 2, 2), 16)
 SLOW_LANE = max(QUICK_LANE, 8)
@@ -90,14 +90,16 @@ class Pool:
         """The worker's reply. Jobs only read, so one whose worker dies is simply run again."""
         request = sql_worker.frame([job])
         for _ in range(_ATTEMPTS):
-            if replies := await self._attempt(request):
+            replies, returncode = await self._attempt(request)
+            if replies:
                 return replies[0]
             self._retire_idle()  # Whatever stopped it may have stopped them too.
-        return KILLED
+        return sql_worker.reply_of_dead(returncode)
 
     async def run_some(self, jobs: list[Job]) -> list[Reply]:
         """The replies to one or more of the first jobs. If the worker dies, each job is run alone."""
-        return await self._attempt(sql_worker.frame(jobs)) or [await self.run(job) for job in jobs]
+        replies, _ = await self._attempt(sql_worker.frame(jobs))
+        return replies or [await self.run(job) for job in jobs]
 
     async def trim(self) -> None:
         """Stops the workers that have no job. The pool stays usable."""
@@ -105,8 +107,8 @@ class Pool:
         if self._dying:
             await asyncio.wait(self._dying)
 
-    async def _attempt(self, request: bytes) -> list[Reply] | None:
-        """The replies, unless the worker dies."""
+    async def _attempt(self, request: bytes) -> tuple[list[Reply] | None, int]:
+        """The replies or, if the worker dies, its exit status."""
         await self._quick.acquire()
         lane: asyncio.Semaphore | None = self._quick
         worker = None
@@ -122,7 +124,7 @@ class Pool:
                 lane = self._slow
                 worker = worker or await self._assign(request)
                 await worker.finishes()
-            return worker.replies
+            return worker.replies, worker.transport.get_returncode() or 0
         finally:
             if worker:
                 self._take_back(worker)

@@ -20,10 +20,8 @@ def read_predictions(path: Path, questions: Sequence[Question | BadRow]) -> list
     if text.lstrip().startswith(("{", "[")):
         entries = _json_entries(path, text, len(questions))
     else:
-        spider = any(
-            isinstance(question, Question) and question.benchmark == "spider" for question in questions
-        )
-        entries = _spider_lines(text) if spider else _bird_lines(text, len(questions))
+        benchmarks = {question.benchmark for question in questions if isinstance(question, Question)}
+        entries = _spider_lines(text) if "spider" in benchmarks else _bird_lines(text, len(questions))
         _require_count(path, len(entries), len(questions))
     predictions = []
     for position, ((place, entry), question) in enumerate(zip(entries, questions, strict=False)):
@@ -47,9 +45,9 @@ def _json_entries(path: Path, text: str, count: int) -> list[tuple[str, str]]:
         if getattr(error, "msg", None) == "Extra data":
             raise InputError(f'{path}: each line of JSON needs the fields "task" and "answer"') from error
         raise InputError(f"{path} is not valid JSON: {error}") from error
-    pairs = (
-        document if isinstance(document, tuple) else [(str(key), item) for key, item in enumerate(document)]
-    )
+    pairs = document
+    if isinstance(document, list):
+        pairs = [(str(key), item) for key, item in enumerate(document)]
     for key, value in pairs:
         if isinstance(value, tuple | list):
             raise InputError(f"{path}, entry {key!r}: expected the SQL as a string")

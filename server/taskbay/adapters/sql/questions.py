@@ -4,14 +4,13 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from taskbay.adapters.rows import ROW_SUFFIXES, Row, peek_rows, read_rows
+from taskbay.adapters.rows import ROW_SUFFIXES, Row, peek_rows, read_rows, reading
 from taskbay.adapters.sql.options import Comparator
 from taskbay.model import BadRow, InputError, JsonObject, suggest
 
@@ -21,6 +20,7 @@ SPLITS = ("dev", "validation", "mini_dev_sqlite", "test", "train_spider", "train
 """The upstream names of question files. Of a folder that has several, the first is served."""
 _SHARD = re.compile(r"-\d+-of-\d+.*")
 _MAX_ENTRIES_SEARCHED = 50
+_JSON_OBJECT = TypeAdapter(JsonObject, config=ConfigDict(defer_build=True))
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,10 +42,6 @@ class Question:
         return f"sql:{hashlib.sha256(content.encode()).hexdigest()[:20]}"
 
 
-class _FieldError(Exception):
-    pass
-
-
 def split_of(path: PurePath) -> str:
     return _SHARD.sub("", path.name.partition(".")[0])
 
@@ -63,7 +59,7 @@ def question_files(source: Path, split: str | None = None) -> list[Path]:
     for path in choose_split(named, split)[:1]:
         # A damaged dev.json is reported, not passed over for train.json.
         if split or has_questions(path) or not isinstance(next(read_rows(path), None), Row):
-            _refuse_rivals(source, path, named)
+            _refuse_several_releases(source, path, named)
             return choose_split(named, split)
     found = [path for path in files if path.parent == source and has_questions(path)]
     names = sorted({split_of(path) for path in (*named, *found)})
@@ -74,9 +70,8 @@ def question_files(source: Path, split: str | None = None) -> list[Path]:
             f"{source} has no question file, such as dev.json, with `db_id` and `question` fields"
         )
     if len({split_of(path) for path in found}) > 1:
-        raise InputError(
-            f"{source} has several question files: give one, or the option split={'|'.join(names)}"
-        )
+        splits = "|".join(names)
+        raise InputError(f"{source} has several question files: give one, or the option split={splits}")
     return choose_split(found, split_of(found[0]))
 
 
@@ -105,16 +100,16 @@ def read_questions(files: Iterable[Path]) -> Iterator[Question | BadRow]:
             continue
         try:
             yield _question(position, row.fields)
-        except _FieldError as error:
+        except ValueError as error:
             yield BadRow(file=str(path), position=position, cause=str(error))
 
 
-def _refuse_rivals(source: Path, chosen: Path, files: Sequence[Path]) -> None:
+def _refuse_several_releases(source: Path, chosen: Path, files: Sequence[Path]) -> None:
     """Serving one of two releases that lie side by side would drop the other without a word."""
-    level = [
-        path for path in files if len(path.parts) == len(chosen.parts) and split_of(path) == split_of(chosen)
-    ]
-    folders = sorted({str(path.parent.relative_to(source)) for path in level})
+    alike = [path for path in files if split_of(path) == split_of(chosen)]
+    folders = sorted(
+        {str(path.parent.relative_to(source)) for path in alike if len(path.parts) == len(chosen.parts)}
+    )
     if len(folders) > 1:
         raise InputError(f"{source} holds several task sets ({', '.join(folders)}): give each as a source")
 
@@ -122,8 +117,9 @@ def _refuse_rivals(source: Path, chosen: Path, files: Sequence[Path]) -> None:
 def _row_files(folder: Path, depth: int) -> list[Path]:
     """Archives unpack into a folder or two of their own. A folder of many things is not such a wrapper."""
     try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-    except OSError:
+        with reading(folder):
+            entries = sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    except InputError:
         return []
     files = (entry for entry in entries if entry.name.lower().endswith(ROW_SUFFIXES) and entry.is_file())
     found = list(islice(files, _MAX_ENTRIES_SEARCHED))
@@ -136,11 +132,11 @@ def _row_files(folder: Path, depth: int) -> list[Path]:
 def _question(position: int, row: Mapping[str, Any]) -> Question:
     db_id = _text(row, "db_id", required=True)
     if db_id in (".", "..") or any(sign in db_id for sign in "/\\\0"):
-        raise _FieldError("db_id: must be a folder's name, not a path")
+        raise ValueError("db_id: must be a folder's name, not a path")
     # In Spider, `sql` is a parse tree and `query` the gold.
     gold_field = next((name for name in ("SQL", "query", "sql") if row.get(name) is not None), None)
     if gold_field is None:
-        raise _FieldError("SQL (BIRD) or query (Spider): the gold query is missing")
+        raise ValueError("SQL (BIRD) or query (Spider): the gold query is missing")
     return Question(
         position=position,
         db_id=db_id,
@@ -166,27 +162,22 @@ def _rollout_args(value: object) -> JsonObject:
     if value is None:
         return {}
     try:
-        settings = _json_object().validate_python(value)
+        settings = _JSON_OBJECT.validate_python(value)
     except ValidationError:
-        raise _FieldError("rollout_args: must be a JSON object") from None
+        raise ValueError("rollout_args: must be a JSON object") from None
     # In parquet, a row has a null for every setting that only other rows give.
     return {name: setting for name, setting in settings.items() if setting is not None}
-
-
-@cache
-def _json_object() -> TypeAdapter[JsonObject]:
-    return TypeAdapter(JsonObject)
 
 
 def _text(row: Mapping[str, Any], name: str, *, required: bool = False) -> str:
     value = row.get(name)
     if value is not None and not isinstance(value, str):
-        raise _FieldError(f"{name}: must be text, not {type(value).__name__}")
+        raise ValueError(f"{name}: must be text, not {type(value).__name__}")
     text = (value or "").strip()
     if required and not text:
-        raise _FieldError(f"{name}: is {'missing' if value is None else 'empty'}")
+        raise ValueError(f"{name}: is {'missing' if value is None else 'empty'}")
     try:
         text.encode()
     except UnicodeError:
-        raise _FieldError(f"{name}: is not valid Unicode (it holds a lone surrogate)") from None
+        raise ValueError(f"{name}: is not valid Unicode (it holds a lone surrogate)") from None
     return text

@@ -1,50 +1,48 @@
 """Runs one task set's queries in the shared workers, and remembers what grading has found out."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from weakref import WeakValueDictionary
 
+from cachetools import LRUCache
+
 from taskbay.adapters.sql.batches import Batches, job_bytes
-from taskbay.adapters.sql.options import SqlOptions
+from taskbay.adapters.sql.options import LEAST_MEMORY_MB, SqlOptions
 from taskbay.adapters.sql.pool import Pool, shared_pool
 from taskbay.model import InfraError
 from taskbay_tools.sql import version
 from taskbay_tools.sql_grade import Ask, is_volatile
-from taskbay_tools.sql_worker import EXHAUSTED, MAX_GOLD_BYTES, UNREADABLE, Job, Reply
+from taskbay_tools.sql_worker import EXHAUSTED, KILLED, MAX_GOLD_BYTES, UNREADABLE, Job, Reply
 
-_CACHE_BYTES = MAX_GOLD_BYTES
+_CACHE_BYTES = MAX_GOLD_BYTES + 2**23  # The largest result fits, with its query.
 _ENTRY_OVERHEAD_BYTES = 4000
 
 
 class Runner:
     def __init__(self, options: SqlOptions) -> None:
         self._options = options
-        self._known: OrderedDict[Job, Reply] = OrderedDict()
-        self._known_bytes = 0
+        self._known: LRUCache[Job, tuple[Reply, int]] = LRUCache(_CACHE_BYTES, lambda sized: sized[1])
         self._running: WeakValueDictionary[Job, asyncio.Lock] = WeakValueDictionary()
 
     async def ask(
         self, verb: str, database: str, sql: str, *arguments: object, via: Batches | None = None
     ) -> Reply:
-        """A worker's reply. Raises `InfraError` where the fault is not the query's.
+        """A worker's reply. Raises `InfraError` if the database cannot be read.
 
         Each gold runs once, and so does an answer that several samples of a task have in common.
         """
         job = (verb, database, _version(database), self._options.query_timeout_seconds, sql, *arguments)
+        if verb not in ("gold", "check"):
+            return await self._run(job, via)
         if job not in self._known:
-            if verb not in ("gold", "check") or is_volatile(sql):
+            if is_volatile(sql):
                 return await self._run(job, via)
             async with self._running.setdefault(job, asyncio.Lock()):
                 if job not in self._known:
-                    reply = await self._run(job, via)
-                    if reply[0] == EXHAUSTED:  # The machine may have more room next time.
-                        return reply
-                    self._remember(job, reply)
-        self._known.move_to_end(job)
-        return self._known[job]
+                    return self._remember(job, await self._run(job, via))
+        return self._known[job][0]
 
     @contextmanager
     def batched(self) -> Iterator[Ask]:
@@ -57,7 +55,6 @@ class Runner:
 
     async def close(self) -> None:
         self._known.clear()
-        self._known_bytes = 0
         await self._pool.trim()
 
     @property
@@ -66,20 +63,26 @@ class Runner:
 
     async def _run(self, job: Job, via: Batches | None) -> Reply:
         status, value = await (via or self._pool).run(job)
+        if status == KILLED and job[0] == "check":
+            # The kernel kills a greedy query's worker too. With little memory, such a query fails by itself.
+            small = Pool(LEAST_MEMORY_MB)
+            try:
+                status, value = await small.run(job)
+            finally:
+                await small.trim()
         if status == UNREADABLE:
             raise InfraError(f"cannot read the database {job[1]}: {value}")
         return status, value
 
-    def _remember(self, job: Job, reply: Reply) -> None:
-        self._known_bytes += _size(job, reply)
-        while self._known_bytes > _CACHE_BYTES and self._known:
-            self._known_bytes -= _size(*self._known.popitem(last=False))
-        self._known[job] = reply
-
-
-def _size(job: Job, reply: Reply) -> int:
-    rows = reply[1][0] if isinstance(reply[1], tuple) else b""
-    return _ENTRY_OVERHEAD_BYTES + job_bytes(job) + len(rows)
+    def _remember(self, job: Job, reply: Reply) -> Reply:
+        status, value = reply
+        if _version(job[1]) != job[2]:
+            raise InfraError(f"the database {job[1]} changed while it was read")
+        rows = value[0] if isinstance(value, tuple) else b""
+        size = _ENTRY_OVERHEAD_BYTES + job_bytes(job) + len(rows)
+        if status not in (EXHAUSTED, KILLED) and size <= _CACHE_BYTES:  # Those two may not happen again.
+            self._known[job] = reply, size
+        return reply
 
 
 def _version(database: str) -> tuple[int, ...]:

@@ -7,6 +7,9 @@ import sys
 from io import BytesIO
 from pathlib import Path
 
+from taskbay.adapters.sql.faults import run_of_verdict
+from taskbay.grading.faults import Run
+from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay_tools import sql_worker
 from taskbay_tools.sql import MAX_SQL_BYTES
 from taskbay_tools.sql_grade import Rule, grade
@@ -24,28 +27,34 @@ def read_answer(path: Path) -> str | None:
         return None
 
 
-def main(answer_file: Path, logs: Path) -> None:
+async def main(answer_file: Path, logs: Path) -> None:
     key = json.loads((HERE / "key.json").read_text())
 
     async def ask(verb: str, database: str, *arguments: object) -> sql_worker.Reply:
         job = sql_worker.frame([(verb, str(HERE / database), None, key["seconds"], *arguments)])
         worker = subprocess.run(sql_worker.command(key["memory_mb"]), input=job, stdout=subprocess.PIPE)
         replies = sql_worker.read_frame(BytesIO(worker.stdout.removeprefix(sql_worker.SLOW)))
-        status, value = replies[0] if replies else sql_worker.KILLED
+        # Alone in its container, a worker is killed only for its memory.
+        status, value = replies[0] if replies else sql_worker.reply_of_dead(0)
         if status == sql_worker.UNREADABLE:
             sys.exit(f"No reward: cannot read {database}: {value}")
         return status, value
 
-    rule, answer = Rule(**key["rule"]), read_answer(answer_file)
-    verdict = asyncio.run(grade(ask, key["databases"], rule, key["gold"], answer))
-    if verdict.correct is None:
-        sys.exit(f"No reward: {verdict.reason}")
+    async def run_once() -> Run:
+        verdict = await grade(
+            ask, key["databases"], Rule(**key["rule"]), key["gold"], read_answer(answer_file)
+        )
+        return run_of_verdict(verdict, {})
+
+    run = await run_with_retries(run_once)
+    if reason := await why_unscored(run, controls=None):
+        sys.exit(f"No reward: {reason}")
     logs.mkdir(parents=True, exist_ok=True)
-    (logs / "reward.txt").write_text(f"{verdict.correct:d}\n")
-    print(ascii(verdict.reason or "correct"))
+    (logs / "reward.txt").write_text(f"{run.reward:g}\n")
+    print(ascii(run.reason or "correct"))
 
 
 if __name__ == "__main__":
     if sys.version_info < (3, 11):  # noqa: UP036 (this runs on the image's Python)
         sys.exit("No reward: the verifier needs Python 3.11 or later")
-    main(Path(sys.argv[1]), Path(sys.argv[2]))
+    asyncio.run(main(Path(sys.argv[1]), Path(sys.argv[2])))

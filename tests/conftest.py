@@ -3,12 +3,17 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import machine
+from tests.support import extras, machine
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if extras.IS_ACTIVE:
+        config.pluginmanager.register(extras)
 
 
 @pytest.fixture(scope="session")

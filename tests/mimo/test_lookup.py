@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from taskbay.adapters.mimo import MimoAdapter, briefs
 from taskbay.bay import Bay
 from taskbay.model import InfraError, InputError, NotFoundError
-from tests.support import mimo
+from tests.support import machine, mimo, mimo_play
 from tests.support.judge import fake_judge
 from tests.support.leaks import assert_no_leak
 from tests.support.mimo import CODE, CYBER, MUSIC, TERMINAL, WEBDEV, WORKPLACE
@@ -211,6 +211,10 @@ async def test_a_folder_with_no_rows_says_what_is_expected(tmp_path):
 
 @pytest.mark.parametrize("kind", ["code", "webdev", "cyber", "music", "workplace", "terminal"])
 async def test_no_secret_reaches_a_client(tmp_path, kind):
+    if kind == "webdev":
+        mimo_play.require_browser()
+    if kind == "music":
+        machine.require_program("abc2midi")
     row = getattr(mimo, f"{kind}_row")()
     release = mimo.write_release(tmp_path / "mimo", **{kind if kind in mimo.FILES else "general": [row]})
     with_image = [] if kind == "music" else [row["extra_info"]["instance_id"]]

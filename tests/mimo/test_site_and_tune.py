@@ -5,13 +5,13 @@ from taskbay.bay import Bay
 from tests.support import machine
 from tests.support.judge import fake_judge, text_of
 from tests.support.mimo import MUSIC, WEBDEV
-from tests.support.mimo_play import bash, open_bay, play
+from tests.support.mimo_play import bash, open_bay, play, require_browser
 
 PAGE = "<!DOCTYPE html><h1>Pots</h1>"
 
 
 async def test_a_site_in_dist_is_judged_and_one_outside_scores_0(release, monkeypatch):
-    machine.require(webdev.browser.program(webdev.WebdevOptions()), "Chromium")
+    require_browser()
     monkeypatch.setattr("taskbay.adapters.mimo.webdev.render.PACE", 0)
     built_elsewhere = bash(f"rmdir dist && mkdir out && ln -s out dist && echo '{PAGE}' > out/index.html")
     with fake_judge({**dict.fromkeys(webdev.DIMENSIONS, 0.6), "reason": "plain"}) as judge:

@@ -11,6 +11,8 @@ import pytest
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from tests.support import extras
+
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
 CACHE = user_cache_path("taskbay-tests", ensure_exists=True)
@@ -24,6 +26,8 @@ def require(present, what):
 
 
 def require_module(name):
+    """In CI, this is also what makes the extra that brings it available."""
+    extras.declare(name)
     require(find_spec(name), f"the Python package {name}")
 
 

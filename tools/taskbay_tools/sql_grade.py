@@ -14,7 +14,8 @@ Ask = Callable[..., Awaitable[Reply]]
 # SQLite's messages quote the query, so of the gold's only these words may be repeated.
 _SAFE_CAUSES = re.compile(
     r"no such (table|column|function)|syntax error|ambiguous column name|not authorized|empty query"
-    r"|^timeout|^out of memory(, or a crash)?|killed$|^result too large|Could not decode to UTF-8"
+    r"|^timeout|^out of memory(, or a crash)?|^its worker is killed|^result too large"
+    r"|Could not decode to UTF-8"
 )
 _VOLATILE = re.compile(
     r"""['"]now['"]|current_(date|time)|random|(date|time|julianday|unixepoch)\s*\(\s*('[^'%]*%[^']*'\s*)?\)"""

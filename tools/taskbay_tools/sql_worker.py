@@ -53,7 +53,7 @@ def command(memory_mb: int) -> list[str]:
 def reply_of_dead(returncode: int) -> Reply:
     """Stands for the reply of a worker that gave none."""
     if returncode < 0 and -returncode not in (signal.SIGSEGV, signal.SIGABRT, signal.SIGILL, signal.SIGFPE):
-        return KILLED, "its process keeps being killed"
+        return KILLED, "its worker is killed again and again"
     return EXHAUSTED, "out of memory, or a crash: the query's process keeps dying"
 
 
@@ -173,6 +173,7 @@ class _Worker:
         self._replies.clear()
 
     def _database(self, path: str, version: object) -> sqlite3.Connection:
+        """The most recently used stay open. By hand, because a worker sees only the standard library."""
         db = self._open.pop((path, version), None) or self._connect(path)
         self._open[path, version] = db
         if len(self._open) > _OPEN_DATABASES:

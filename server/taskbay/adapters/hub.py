@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from uuid import uuid4
 
+from taskbay.adapters.drafts import draft_of
 from taskbay.extras import missing_extra
 from taskbay.model import InfraError, InputError
 
@@ -59,9 +59,8 @@ def open_hub(location: str, cache: Path) -> HubCopy:
         except Exception as error:
             raise InputError(f"cannot list {location}: {error}") from error
         (folder / "files").mkdir(parents=True, exist_ok=True)
-        draft = listing.with_suffix(f".{uuid4().hex}.part")
-        draft.write_text(json.dumps({"revision": revision, "files": files}))
-        draft.replace(listing)
+        with draft_of(listing) as draft:
+            draft.write_text(json.dumps({"revision": revision, "files": files}))
     saved = json.loads(listing.read_text())
     return HubCopy(repo, saved["revision"], folder / "files", saved["files"])
 

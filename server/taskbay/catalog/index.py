@@ -4,7 +4,6 @@ Sets of tasks are Python integers with a bit per position, which makes facet cou
 """
 
 import json
-import os
 import re
 import sqlite3
 import threading
@@ -17,10 +16,10 @@ from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 from cachetools import LRUCache, cachedmethod
 
+from taskbay.adapters.drafts import draft_of
 from taskbay.model import BadRow, Task
 
 LAYOUT_VERSION = 2
@@ -46,16 +45,10 @@ _MOST_FOR_RANKING = 10_000
 
 
 def build_index(path: Path, scanned: Iterable[Task | BadRow], source: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{uuid4().hex}.part")
-    try:
-        with closing(sqlite3.connect(draft)) as db:
-            db.executescript(_SCHEMA)
-            _fill(db, scanned, source)
-            db.commit()
-        os.replace(draft, path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with draft_of(path) as draft, closing(sqlite3.connect(draft)) as db:
+        db.executescript(_SCHEMA)
+        _fill(db, scanned, source)
+        db.commit()
 
 
 def _fill(db: sqlite3.Connection, scanned: Iterable[Task | BadRow], source: str) -> None:

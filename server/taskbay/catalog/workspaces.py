@@ -1,24 +1,23 @@
 """A task's workspace as a folder. One that lives in an image is copied out once."""
 
-import hashlib
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import anyio
 from anyio.abc import TaskGroup
 
 from taskbay.adapters.base import HasFiles
+from taskbay.adapters.drafts import draft_of
 from taskbay.catalog.tasksets import Entry
-from taskbay.model import InfraError, Task, describe
+from taskbay.model import InfraError, Task, describe, digest
 from taskbay.sandboxes.archives import unpack
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
 log = logging.getLogger(__name__)
-_MAX_WORKSPACE_BYTES = 2**30
+_MAX_BYTES = 2**30
 
 
 @dataclass
@@ -68,17 +67,14 @@ class Workspaces:
         return folder
 
     def _folder_for(self, spec: SandboxSpec) -> Path:
-        origin = spec.model_dump_json(include={"image", "setup", "workdir"})
-        return self._cache / hashlib.sha256(origin.encode()).hexdigest()[:24]
+        return self._cache / digest(spec.model_dump_json(include={"image", "setup", "workdir"}))
 
     async def _copy(self, spec: SandboxSpec, folder: Path) -> None:
         copy = self._copies[folder]
         try:
             async with Lease(self._provider, log.info, self._before_start) as lease:
                 sandbox = await lease.start(spec)
-                archive = await sandbox.download(
-                    sandbox.workdir, exclude=[".git"], limit=_MAX_WORKSPACE_BYTES
-                )
+                archive = await sandbox.download(sandbox.workdir, exclude=[".git"], limit=_MAX_BYTES)
             await anyio.to_thread.run_sync(_install, archive, folder)
         except Exception as error:
             copy.failure = describe(error)
@@ -88,8 +84,6 @@ class Workspaces:
 
 
 def _install(archive: bytes, folder: Path) -> None:
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(suffix=".part", dir=folder.parent, ignore_cleanup_errors=True) as draft:
-        unpack(archive, Path(draft))
-        if not folder.exists():
-            Path(draft).rename(folder)
+    with draft_of(folder) as draft:
+        draft.mkdir()
+        unpack(archive, draft)

@@ -159,13 +159,13 @@ class SqlAdapter(Adapter[SqlKey]):
             return self._rows
 
     def _task(self, question: Question) -> Task:
-        facets = {"difficulty": question.difficulty, "database": question.db_id}
+        facets = {"difficulty": question.difficulty.lower(), "database": question.db_id}
         if question.benchmark == "bird":
             facets["evidence"] = "yes" if question.evidence else "no"
         return Task(
             id=str(question.position),
-            title=_title(question.text),
-            brief=texts.brief(question.text, question.evidence),
+            title=_title(question.question),
+            brief=texts.brief(question.question, question.evidence),
             tools=("run_sql", "submit"),
             facets={name: (value,) for name, value in facets.items() if value},
             aliases=(f"q{question.question_id}",) if question.question_id else (),

@@ -1,7 +1,6 @@
 """Finds a question's database, and reads what the prompt says about it."""
 
 import csv
-import hashlib
 import io
 import sqlite3
 import threading
@@ -11,12 +10,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
-from uuid import uuid4
 
 from taskbay.adapters.base import Source
+from taskbay.adapters.drafts import draft_of
 from taskbay.adapters.rows import read_text
 from taskbay.adapters.sql.questions import split_of
-from taskbay.model import InfraError, InputError
+from taskbay.model import InfraError, InputError, digest
 from taskbay_tools.sql import connect, version
 
 _ROOTS = ("database", "dev_databases", "train_databases", "train_databases/train_databases", "databases", ".")
@@ -106,16 +105,21 @@ class Databases:
 
     def _roots(self) -> Iterator[Path]:
         split = split_of(self._questions)
-        for place in [self._db_root] if self._db_root else self._questions.parents[:2]:
-            if self._db_root:
-                yield place
+        places = self._questions.parents[:2]
+        if self._db_root:
+            yield self._db_root
+            places = (self._db_root,)
+        for place in places:
             yield from (place / name for name in (f"{split}_databases", f"{split}_database", *_ROOTS))
 
     def _download(self, db_id: str) -> Iterator[Path]:
-        if (hub := self._source.hub) and not self._db_root:
-            wanted = (db_id, f"{db_id}.sqlite")
-            if name := next((name for name in hub.files if PurePosixPath(name).parts[-2:] == wanted), None):
-                yield hub.fetch_folder(str(PurePosixPath(name).parent)).parent
+        hub = self._source.hub
+        if hub is None or self._db_root:
+            return
+        for path in map(PurePosixPath, hub.files):
+            if path.parts[-2:] == (db_id, f"{db_id}.sqlite"):
+                yield hub.fetch_folder(str(path.parent)).parent
+                return
 
 
 def _variants(database: Path) -> list[Path]:
@@ -127,18 +131,13 @@ def _variants(database: Path) -> list[Path]:
 
 def _built(dump: Path, cache: Path) -> Path:
     script = read_text(dump)
-    path = cache / hashlib.sha256(script.encode()).hexdigest()[:16] / f"{dump.stem}.sqlite"
+    path = cache / digest(script) / f"{dump.stem}.sqlite"
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{uuid4().hex}.part")
         try:
-            with closing(sqlite3.connect(draft)) as db:
+            with draft_of(path) as draft, closing(sqlite3.connect(draft)) as db:
                 db.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)  # A dump may write no other file.
                 db.executescript(f"PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY;\n{script}")
                 db.commit()
-            draft.replace(path)
         except (sqlite3.Error, ValueError) as error:
             raise InfraError(f"cannot build a database from {dump}: {error}") from error
-        finally:
-            draft.unlink(missing_ok=True)
     return path

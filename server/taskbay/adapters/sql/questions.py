@@ -3,16 +3,15 @@
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path, PurePath
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import AliasChoices, Field, StringConstraints, ValidationError
 
 from taskbay.adapters.rows import ROW_SUFFIXES, Row, peek_rows, read_rows, reading
 from taskbay.adapters.sql.options import Comparator
-from taskbay.model import BadRow, InputError, JsonObject, suggest
+from taskbay.model import BadRow, Frozen, InputError, JsonObject, explain, suggest
 
 PathT = TypeVar("PathT", bound=PurePath)
 
@@ -20,25 +19,29 @@ SPLITS = ("dev", "validation", "mini_dev_sqlite", "test", "train_spider", "train
 """The upstream names of question files. Of a folder that has several, the first is served."""
 _SHARD = re.compile(r"-\d+-of-\d+.*")
 _MAX_ENTRIES_SEARCHED = 50
-_JSON_OBJECT = TypeAdapter(JsonObject, config=ConfigDict(defer_build=True))
+# In Spider, `sql` is a parse tree and `query` the gold.
+_GOLD_FIELDS = ("SQL", "query", "sql")
 
 
-@dataclass(frozen=True, slots=True)
-class Question:
+_Text = Annotated[str, StringConstraints(strip_whitespace=True)]
+_Required = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+
+class Question(Frozen, extra="ignore", strict=True):
     position: int
-    db_id: str
-    text: str
-    evidence: str
-    difficulty: str
-    question_id: str
     benchmark: Comparator
-    rollout_args: JsonObject
-    gold: str = field(repr=False)
+    db_id: _Required
+    question: _Required
+    gold: _Required = Field(validation_alias=AliasChoices(*_GOLD_FIELDS), repr=False)
+    evidence: _Text = ""
+    difficulty: _Text = ""
+    question_id: _Text = ""
+    rollout_args: JsonObject = {}
 
     @property
     def identity(self) -> str:
         """Public, so the gold has no part in it: a hash would let a guess be checked."""
-        content = f"{self.position}\0{self.db_id}\0{self.text}\0{self.evidence}"
+        content = f"{self.position}\0{self.db_id}\0{self.question}\0{self.evidence}"
         return f"sql:{hashlib.sha256(content.encode()).hexdigest()[:20]}"
 
 
@@ -101,7 +104,8 @@ def read_questions(files: Iterable[Path]) -> Iterator[Question | BadRow]:
         try:
             yield _question(position, row.fields)
         except ValueError as error:
-            yield BadRow(file=str(path), position=position, cause=str(error))
+            cause = explain(error) if isinstance(error, ValidationError) else str(error)
+            yield BadRow(file=str(path), position=position, cause=cause)
 
 
 def _refuse_several_releases(source: Path, chosen: Path, files: Sequence[Path]) -> None:
@@ -130,54 +134,23 @@ def _row_files(folder: Path, depth: int) -> list[Path]:
 
 
 def _question(position: int, row: Mapping[str, Any]) -> Question:
-    db_id = _text(row, "db_id", required=True)
-    if db_id in (".", "..") or any(sign in db_id for sign in "/\\\0"):
-        raise ValueError("db_id: must be a folder's name, not a path")
-    # In Spider, `sql` is a parse tree and `query` the gold.
-    gold_field = next((name for name in ("SQL", "query", "sql") if row.get(name) is not None), None)
+    fields = _without_nulls(row)
+    gold_field = next((name for name in _GOLD_FIELDS if name in fields), None)
     if gold_field is None:
         raise ValueError("SQL (BIRD) or query (Spider): the gold query is missing")
-    return Question(
-        position=position,
-        db_id=db_id,
-        text=_text(row, "question", required=True),
-        evidence=_text(row, "evidence"),
-        difficulty=_text(row, "difficulty").lower(),
-        question_id=_question_id(row),
-        benchmark="spider" if gold_field == "query" else "bird",
-        rollout_args=_rollout_args(row.get("rollout_args")),
-        gold=_text(row, gold_field, required=True),
-    )
-
-
-def _question_id(row: Mapping[str, Any]) -> str:
-    number = row.get("question_id")
+    number = fields.get("question_id")
     # A data frame turns a column of ids with one gap into floats.
     if type(number) is int or (isinstance(number, float) and number.is_integer()):
-        return str(int(number))
-    return _text(row, "question_id")
+        fields["question_id"] = str(int(number))
+    if isinstance(fields.get("rollout_args"), dict):
+        fields["rollout_args"] = _without_nulls(fields["rollout_args"])
+    benchmark = "spider" if gold_field == "query" else "bird"
+    question = Question.model_validate(fields | {"position": position, "benchmark": benchmark})
+    if question.db_id in (".", "..") or any(sign in question.db_id for sign in "/\\\0"):
+        raise ValueError("db_id: must be a folder's name, not a path")
+    return question
 
 
-def _rollout_args(value: object) -> JsonObject:
-    if value is None:
-        return {}
-    try:
-        settings = _JSON_OBJECT.validate_python(value)
-    except ValidationError:
-        raise ValueError("rollout_args: must be a JSON object") from None
-    # In parquet, a row has a null for every setting that only other rows give.
-    return {name: setting for name, setting in settings.items() if setting is not None}
-
-
-def _text(row: Mapping[str, Any], name: str, *, required: bool = False) -> str:
-    value = row.get(name)
-    if value is not None and not isinstance(value, str):
-        raise ValueError(f"{name}: must be text, not {type(value).__name__}")
-    text = (value or "").strip()
-    if required and not text:
-        raise ValueError(f"{name}: is {'missing' if value is None else 'empty'}")
-    try:
-        text.encode()
-    except UnicodeError:
-        raise ValueError(f"{name}: is not valid Unicode (it holds a lone surrogate)") from None
-    return text
+def _without_nulls(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """In parquet, a row has a null for every field that only other rows give."""
+    return {name: value for name, value in fields.items() if value is not None}

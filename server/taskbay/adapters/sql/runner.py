@@ -63,7 +63,7 @@ class Runner:
 
     async def _run(self, job: Job, via: Batches | None) -> Reply:
         status, value = await (via or self._pool).run(job)
-        if status == KILLED and job[0] == "check":
+        if status == KILLED and job[0] in ("check", "repeat"):
             # The kernel kills a greedy query's worker too. With little memory, such a query fails by itself.
             small = Pool(LEAST_MEMORY_MB)
             try:

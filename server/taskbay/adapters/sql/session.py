@@ -52,7 +52,7 @@ class SqlSession(Session):
     async def collect_unfinished(self) -> Submission:
         if self._interrupted:  # Perhaps by a busy machine, so it gets its processor time now.
             status, _ = await self._runner.ask("repeat", self._database, self._interrupted, *self._limits)
-            if status in (OK, KILLED):  # Grading finds out why it is killed.
+            if status in (OK, KILLED):  # One that is still killed from outside is Unscored, not a 0.
                 self._last_working = self._interrupted
         return self._submission(self._last_working, submitted=False)
 
@@ -60,6 +60,5 @@ class SqlSession(Session):
         return self._submission(None, submitted=False)
 
     def _submission(self, answer: str | None, *, submitted: bool) -> Submission:
-        return Submission(
-            answer, state=counts(submitted=submitted, queries=self._queries, errors=self._errors)
-        )
+        state = counts(submitted=submitted, queries=self._queries, errors=self._errors)
+        return Submission(answer, state=state)

@@ -1,0 +1,16 @@
+"""Cache files that appear whole or not at all."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+
+@contextmanager
+def draft_of(path: Path) -> Iterator[Path]:
+    """A place to make a file or folder, which becomes `path` if the block ends well."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(suffix=".part", dir=path.parent) as folder:
+        yield Path(folder, path.name)
+        if not path.is_dir():  # Else another writer was first.
+            Path(folder, path.name).replace(path)

@@ -4,7 +4,7 @@ import math
 
 import anyio
 
-from taskbay.sandboxes.ray import connection, reservation, roster, survey
+from taskbay.sandboxes.ray import cluster, connection, offers, reservation
 
 PATIENCE = 180
 RAY_LIMITS = {
@@ -19,10 +19,10 @@ START_TRIES = 4
 
 
 def be_patient():
-    """So that the load decides neither where a sandbox goes, nor when a host ends."""
+    """So that the load decides neither where a sandbox goes, nor when an actor ends."""
     connection.PROBE_SECONDS = connection.JOIN_SECONDS = PATIENCE
-    survey.STRAGGLER_SECONDS = reservation.PREFERENCE_SECONDS = PATIENCE
-    roster.IDLE_SECONDS = math.inf
+    offers.SLOW_NODE_SECONDS = reservation.PREFERENCE_SECONDS = PATIENCE
+    cluster.IDLE_SECONDS = math.inf
 
 
 async def until(condition):

@@ -15,7 +15,7 @@ from taskbay.sandboxes.base import (
     Service,
 )
 from taskbay.sandboxes.contract.fixtures import eventually, output
-from taskbay.sandboxes.contract.life import left_over
+from taskbay.sandboxes.contract.lifecycle import left_over
 from tests.support import machine
 
 

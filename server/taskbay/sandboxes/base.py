@@ -112,7 +112,7 @@ class Result:
     @property
     def text(self) -> str:
         gap = f"\n[... {self.omitted:,} bytes cut ...]\n" if self.omitted else ""
-        return self.head.decode(errors="replace") + gap + self.tail.decode(errors="replace")
+        return (self.head + gap.encode() + self.tail).decode(errors="replace")
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,10 @@ class Reply:
     def ok(self) -> bool:
         return self.kind == "ok"
 
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace")
+
 
 def discard(_: bytes) -> None:
     pass
@@ -104,25 +108,25 @@ class Channel:
     async def reply(self, *, data: bytes = b"", limit: int = 2**20) -> Reply:
         """Reads to the end of a request, and sends `data` if the shell asks for it."""
         output = bytearray()
-        verdict = Frame("none")
+        status = Frame("none")
 
         def keep(chunk: bytes) -> None:
             output.extend(chunk[: limit - len(output)])
 
         while (frame := await self.frame(keep)).kind != "end":
             if frame.kind != "send":
-                verdict = frame
+                status = frame
             elif not await self._transfer(data, keep):
                 self.idle = False
                 break
-        return Reply(verdict.kind, verdict.detail, bytes(output))
+        return Reply(status.kind, status.detail, bytes(output))
 
     async def _transfer(self, data: bytes, sink: Sink) -> bool:
         """Listens while it sends, as a shell that has failed reads no more."""
         sent = anyio.Event()
         received = False
 
-        async def pour() -> None:
+        async def send_all() -> None:
             try:
                 await self.stream.send(data)
             except STREAM_ERRORS:
@@ -130,7 +134,7 @@ class Channel:
             sent.set()
 
         async with anyio.create_task_group() as group:
-            group.start_soon(pour)
+            group.start_soon(send_all)
             try:
                 received = (await self.frame(sink)).kind == "received"
             except ChannelClosedError:

@@ -28,7 +28,7 @@ tb_hello() {
 }
 
 # WORKDIR. Prints who we are and the user database, and makes the workdir.
-tb_survey() {
+tb_initialize() {
     echo "$(id -u):$(id -g)"
     cat /etc/passwd
     if [ -d "$1" ] || mkdir -p "$1"; then tb_say ok; else tb_say error "Permission denied"; fi
@@ -286,7 +286,7 @@ tb_upload() {
     [ "$1" -ne 0 ] || tb_say ok
 } 2>&1
 
-# PATH LIMIT [OPTION]... Past the limit, the verdict is cut off with the archive.
+# PATH LIMIT [OPTION]... Past the limit, the status is cut off with the archive.
 tb_download() {
     [ -e "$1" ] || [ -L "$1" ] || { tb_absent "$1"; return; }
     if [ -d "$1" ]; then tb_folder=$1 tb_name=.; else tb_folder=${1%/*}/ tb_name=${1##*/}; fi

@@ -114,12 +114,14 @@ class FolderProvider(Provider):
     async def describe(self, spec: SandboxSpec, progress: Callable[[str], None] | None) -> Record:
         """The record of a sandbox of the spec's image, before any set-up."""
 
-    async def version(self, image: Path) -> str:
-        """Changes when the image does."""
-        return await anyio.to_thread.run_sync(fingerprint, image, limiter=self.threads)
+    def version(self, image: Path) -> str:
+        """Changes when the image does. It is called in a thread."""
+        return fingerprint(image)
 
     async def image_id(self, image: str) -> str | None:
-        return await self.version(Path(image).resolve()) if os.path.exists(image) else None
+        if not os.path.exists(image):
+            return None
+        return await anyio.to_thread.run_sync(self.version, Path(image).resolve(), limiter=self.threads)
 
     async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
@@ -157,20 +159,20 @@ class FolderProvider(Provider):
                 await anyio.to_thread.run_sync(remove_tree, path, limiter=self.threads)
         return len(unused)
 
-    def shelf(self, name: str) -> Path:
+    def subfolder(self, name: str) -> Path:
         """A folder of the provider's. Only we may enter it: sandboxes can leave set-uid files."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         (self.root / name).mkdir(exist_ok=True)
         return self.root / name
 
     async def _create(self, record: Record) -> FolderSandbox:
-        sandbox = self.sandbox(self.shelf("live") / secrets.token_hex(10), record)
+        sandbox = self.sandbox(self.subfolder("live") / secrets.token_hex(10), record)
         try:
             sandbox.folder.mkdir()
             (sandbox.folder / RECORD).write_text(record.model_dump_json())
             await sandbox.create()
             (sandbox.folder / RECORD).touch()  # What changes from now on is the sandbox's own writing.
-            await sandbox.survey()
+            await sandbox.initialize()
         except BaseException:
             await sandbox.close()
             raise
@@ -179,9 +181,9 @@ class FolderProvider(Provider):
     async def _snapshot(
         self, spec: SandboxSpec, setup: str, record: Record, progress: Callable[[str], None] | None
     ) -> Path:
-        version = await self.version(record.layers[0])
+        version = await self.image_id(str(record.layers[0]))
         key = digest(version, setup, record.workdir, record.overlay, spec.env, spec.setup_network)
-        snapshot = self.shelf("snapshots") / key
+        snapshot = self.subfolder("snapshots") / key
         async with self._setting_up[key]:
             if not snapshot.exists():
                 if progress:

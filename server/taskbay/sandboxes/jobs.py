@@ -9,7 +9,7 @@ from taskbay.model import TaskbayError
 from taskbay.sandboxes.base import Result
 from taskbay.sandboxes.channel import Channel, ChannelClosedError
 from taskbay.sandboxes.frames import Capture
-from taskbay.sandboxes.pool import ChannelPool, Loan
+from taskbay.sandboxes.pool import ChannelPool, Checkout
 
 STOP_SECONDS = 5
 SWEEP_SECONDS = 20
@@ -25,13 +25,13 @@ class Job:
         self._user = user
         self._name = name
 
-    async def run(self, command: str, surroundings: list[str], timeout: float, max_output: int) -> Result:
+    async def run(self, command: str, context: list[str], timeout: float, max_output: int) -> Result:
         capture = Capture(max_output)
-        async with self._pool.lend(self._user) as loan:
-            await loan.prepare()
+        async with self._pool.checkout(self._user) as checkout:
+            await checkout.prepare()
             try:
                 with anyio.move_on_after(timeout) as deadline, suppress(ChannelClosedError):
-                    channel = await loan.request("run", command, self._name, *surroundings)
+                    channel = await checkout.request("run", command, self._name, *context)
                     frame = await channel.frame(capture.add)
                     if frame.kind == "exit" and frame.detail.isdecimal():
                         deadline.deadline = math.inf
@@ -40,41 +40,41 @@ class Job:
                         return capture.result(int(frame.detail))
             except anyio.get_cancelled_exc_class():
                 with anyio.CancelScope(shield=True), suppress(TaskbayError):
-                    await self._stop(loan, capture)
+                    await self._stop(checkout, capture)
                 raise
             with anyio.CancelScope(shield=True):
                 if deadline.cancelled_caught:
-                    await self._stop(loan, capture)
+                    await self._stop(checkout, capture)
                 else:
-                    await self._abandon(loan)
+                    await self._abandon(checkout)
         return capture.result(None, timed_out=deadline.cancelled_caught)
 
-    async def _stop(self, loan: Loan, capture: Capture) -> None:
-        channel = loan.channel
+    async def _stop(self, checkout: Checkout, capture: Capture) -> None:
+        channel = checkout.channel
         if channel and channel.begun and await _order(channel, STOP, capture):
-            await _sweep(self._pool, loan, self._name)
+            await _sweep(self._pool, checkout, self._name)
         else:
-            await self._abandon(loan)
+            await self._abandon(checkout)
 
-    async def _abandon(self, loan: Loan) -> None:
+    async def _abandon(self, checkout: Checkout) -> None:
         """What killed or froze this shell has likely done the same to the idle ones."""
-        if loan.channel:
-            await loan.channel.close()
+        if checkout.channel:
+            await checkout.channel.close()
         await self._pool.drop_idle()
-        await _sweep(self._pool, loan, self._name)
+        await _sweep(self._pool, checkout, self._name)
 
 
 async def sweep(pool: ChannelPool, user: str | None, job: str) -> None:
     """Kills the processes of the jobs whose names start with `job`."""
-    async with pool.lend(user) as loan:
-        await _sweep(pool, loan, job)
+    async with pool.checkout(user) as checkout:
+        await _sweep(pool, checkout, job)
 
 
-async def _sweep(pool: ChannelPool, loan: Loan, job: str) -> None:
+async def _sweep(pool: ChannelPool, checkout: Checkout, job: str) -> None:
     restarts = pool.restarts
-    await loan.prepare()
+    await checkout.prepare()
     with anyio.move_on_after(SWEEP_SECONDS), suppress(ChannelClosedError):
-        if (await (await loan.request("sweep", job)).reply()).ok:
+        if (await (await checkout.request("sweep", job)).reply()).ok:
             return
     await pool.restart(unless_since=restarts)
 

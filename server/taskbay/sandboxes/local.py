@@ -148,5 +148,6 @@ def _copy_writable(source: Path, target: Path) -> None:
     """An image that was installed with a package may be read-only."""
     shutil.copytree(source, target, symlinks=True)
     for path in (target, *target.rglob("*")):
-        if not path.is_symlink() and not (mode := path.stat().st_mode) & 0o200:
+        mode = path.lstat().st_mode
+        if not path.is_symlink() and not mode & 0o200:
             path.chmod(mode | 0o200)

@@ -31,13 +31,13 @@ class ChannelPool:
         self._closed = False
 
     @asynccontextmanager
-    async def lend(self, user: str | None) -> AsyncIterator["Loan"]:
+    async def checkout(self, user: str | None) -> AsyncIterator["Checkout"]:
         async with self._calls:
-            loan = Loan(self, user)
+            checkout = Checkout(self, user)
             try:
-                yield loan
+                yield checkout
             finally:
-                if channel := loan.channel:
+                if channel := checkout.channel:
                     if channel.idle and len(self._idle[user]) < MAX_IDLE_CHANNELS:
                         self._idle[user].append(channel)
                     else:
@@ -97,7 +97,7 @@ class ChannelPool:
             raise
 
 
-class Loan:
+class Checkout:
     """One call's use of a channel."""
 
     def __init__(self, pool: ChannelPool, user: str | None) -> None:

@@ -35,7 +35,7 @@ _PLAIN = b"\t\n\r" + bytes(range(32, 127)).replace(b"\\", b"")
 
 
 class ShellSandbox(Sandbox):
-    """A provider supplies `open_shell`, `restart` and `remove`, and calls `survey` after a start."""
+    """A provider supplies `open_shell`, `restart` and `remove`, and calls `initialize` after a start."""
 
     scratch = "/tmp"
 
@@ -70,15 +70,15 @@ class ShellSandbox(Sandbox):
         user = ROOT if user == "root" else user
         return None if user in self._own_names else user
 
-    async def survey(self) -> None:
+    async def initialize(self) -> None:
         """Opens the first channel, learns the users and makes the workdir."""
-        async with self.channels.lend(None) as loan:
+        async with self.channels.checkout(None) as checkout:
             try:
                 with anyio.fail_after(ANSWER_SECONDS):
-                    reply = await (await loan.request("survey", self.workdir)).reply()
+                    reply = await (await checkout.request("initialize", self.workdir)).reply()
             except (ChannelClosedError, SandboxBrokenError, TimeoutError) as error:
                 raise InfraError(f"the sandbox did not start: {str(error) or 'no answer'}") from error
-        owner, *accounts = [line.split(":") for line in reply.output.decode(errors="replace").split("\n")]
+        owner, *accounts = [line.split(":") for line in reply.text.split("\n")]
         self.known_users = {account[0] for account in accounts}
         self._own_names = {owner[0]} | {account[0] for account in accounts if account[2:3] == owner[:1]}
         if not reply.ok:
@@ -87,6 +87,8 @@ class ShellSandbox(Sandbox):
             result = await self.run(command, timeout=ANSWER_SECONDS, user=ROOT, cwd="/")
             if not result.ok:
                 raise InfraError(f"the workdir {self.workdir} cannot be made: {result.text.strip()}")
+
+    survey = initialize  # The first release's name.
 
     async def answers(self) -> bool:
         """Whether a shell does, which starts no process."""
@@ -115,7 +117,7 @@ class ShellSandbox(Sandbox):
         if "\0" in command:
             return Result(126, b"A command cannot hold a NUL character.\n")
         job = Job(self.channels, self.shell_user(user), self._new_job())
-        return await job.run(command, self._surroundings(cwd, env), timeout, max_output)
+        return await job.run(command, self._context(cwd, env), timeout, max_output)
 
     async def read(
         self, path: str, *, offset: int = 0, limit: int = MAX_TRANSFER_BYTES, user: str | None = None
@@ -166,7 +168,7 @@ class ShellSandbox(Sandbox):
     ) -> ByteStream:
         job = self._new_job()
         try:
-            return await self._hand_over(user, job, "spawn", command, job, *self._surroundings(None, env))
+            return await self._hand_over(user, job, "spawn", command, job, *self._context(None, env))
         except ChannelClosedError as error:
             raise SandboxBrokenError(f"a program cannot be started in {self.workdir}") from error
 
@@ -194,7 +196,7 @@ class ShellSandbox(Sandbox):
     def _new_job(self) -> str:
         return f"{self.handle}.{secrets.token_hex(6)}"
 
-    def _surroundings(self, cwd: str | None, env: Mapping[str, str] | None) -> list[str]:
+    def _context(self, cwd: str | None, env: Mapping[str, str] | None) -> list[str]:
         for name, value in (env or {}).items():
             if not (name.isidentifier() and name.isascii()) or "\0" in value:
                 raise InputError(f"a shell cannot set the environment variable {name!r}")
@@ -210,15 +212,15 @@ class ShellSandbox(Sandbox):
         limit: int = 2**16,
         seconds: float = FILE_SECONDS,
     ) -> Reply:
-        async with self.channels.lend(self.shell_user(user)) as loan:
+        async with self.channels.checkout(self.shell_user(user)) as checkout:
             try:
                 with anyio.fail_after(seconds):
-                    return await (await loan.request(verb, *arguments)).reply(data=data, limit=limit)
+                    return await (await checkout.request(verb, *arguments)).reply(data=data, limit=limit)
             except TimeoutError as error:
                 raise SandboxFileError(f"No answer in {seconds} seconds") from error
             except ChannelClosedError as error:
                 # Raises if the sandbox itself is lost or broken.
-                await loan.prepare()
+                await checkout.prepare()
                 raise SandboxFileError("The sandbox's shell was killed meanwhile") from error
 
     async def _hand_over(self, user: str | None, job: str, verb: str, *arguments: str | int) -> ByteStream:
@@ -255,10 +257,10 @@ def _inline(data: bytes) -> str:
 
 
 def _checked(reply: Reply, *, explained: bool = False) -> Reply:
-    """Raises for a failed reply. If it is `explained`, its output is a program's complaint."""
+    """Raises for a failed reply. If it is `explained`, its output is a program's message."""
     if reply.ok:
         return reply
     if reply.kind == "missing":
         raise SandboxFileMissingError("No such file or directory")
-    complaint = reply.output.decode(errors="replace").partition("\n")[0] if explained else ""
-    raise SandboxFileError(reply.detail or complaint.rpartition(": ")[2] or "Input/output error")
+    message = reply.text.partition("\n")[0] if explained else ""
+    raise SandboxFileError(reply.detail or message.rpartition(": ")[2] or "Input/output error")

@@ -1,11 +1,13 @@
 """Byte streams over pipes, and over a channel that a program has taken over."""
 
 import os
+import ssl
 from collections.abc import Awaitable, Callable
 
 import anyio
 import anyio.lowlevel
 from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteStream
 
 
 class PipeStream(ByteStream):
@@ -21,9 +23,11 @@ class PipeStream(ByteStream):
         while self._incoming is not None:
             await anyio.wait_readable(self._incoming)
             try:
-                data = os.read(_still_open(self._incoming), max_bytes)
-            except BlockingIOError:
+                data = self._read(_still_open(self._incoming), max_bytes)
+            except (BlockingIOError, ssl.SSLWantReadError):
                 continue
+            except OSError as error:
+                raise anyio.BrokenResourceError from error
             if not data:
                 raise anyio.EndOfStream
             return data
@@ -35,8 +39,8 @@ class PipeStream(ByteStream):
         while rest:
             outgoing = _still_open(self._outgoing)
             try:
-                rest = rest[os.write(outgoing, rest) :]
-            except BlockingIOError:
+                rest = rest[self._write(outgoing, rest) :]
+            except (BlockingIOError, ssl.SSLWantWriteError):
                 await anyio.wait_writable(outgoing)
             except OSError as error:
                 raise anyio.BrokenResourceError from error
@@ -50,6 +54,12 @@ class PipeStream(ByteStream):
     def close(self) -> None:
         self._outgoing = _close(self._outgoing)
         self._incoming = _close(self._incoming)
+
+    def _read(self, descriptor: int, max_bytes: int) -> bytes:
+        return os.read(descriptor, max_bytes)
+
+    def _write(self, descriptor: int, data: memoryview) -> int:
+        return os.write(descriptor, data)
 
 
 def _still_open(descriptor: int | None) -> int:
@@ -65,26 +75,14 @@ def _close(descriptor: int | None) -> int | None:
     return None
 
 
-class ProgramStream(ByteStream):
+class ProgramStream(BufferedByteStream):
     """A program's stdin and stdout, starting with what had already arrived."""
 
     def __init__(self, stream: ByteStream, arrived: bytes, end: Callable[[], Awaitable[None]]) -> None:
-        self._stream = stream
-        self._arrived = arrived
+        super().__init__(stream)
+        self.feed_data(arrived)
         self._end = end
         self._closed = False
-
-    async def receive(self, max_bytes: int = 65536) -> bytes:
-        if not self._arrived:
-            return await self._stream.receive(max_bytes)
-        data, self._arrived = self._arrived[:max_bytes], self._arrived[max_bytes:]
-        return data
-
-    async def send(self, item: bytes) -> None:
-        await self._stream.send(item)
-
-    async def send_eof(self) -> None:
-        await self._stream.send_eof()
 
     async def aclose(self) -> None:
         if not self._closed:

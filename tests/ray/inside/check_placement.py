@@ -14,7 +14,7 @@ from taskbay.episodes import cleaning
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build, SandboxSpec, Service
 from taskbay.sandboxes.contract.fixtures import output
-from taskbay.sandboxes.ray import roster
+from taskbay.sandboxes.ray import cluster
 from tests.ray.cluster import Node, server_folder
 from tests.ray.patience import PATIENCE, until
 from tests.support import machine
@@ -159,18 +159,20 @@ class TestWithABareNode:
 
 
 async def test_an_idle_node_is_let_go_and_used_again(lease, head, worker, busybox_image, monkeypatch):
-    def hosts(node):
+    def actors(node):
         return [
-            each for each in node.processes() if each.is_running() and each.name().startswith("ray::Host")
+            each
+            for each in node.processes()
+            if each.is_running() and each.name().startswith("ray::NodeActor")
         ]
 
     monkeypatch.setenv("TASKBAY_RAY_LABELS", "name=head")
     kept = await lease.start(SandboxSpec(image=busybox_image))
-    assert hosts(worker)
+    assert actors(worker)
     with monkeypatch.context() as patch:
-        patch.setattr(roster, "IDLE_SECONDS", 0)
-        await anyio.to_thread.run_sync(psutil.wait_procs, hosts(worker), PATIENCE)
-    assert not hosts(worker) and await output(kept, "echo kept") == "kept\n"
+        patch.setattr(cluster, "IDLE_SECONDS", 0)
+        await anyio.to_thread.run_sync(psutil.wait_procs, actors(worker), PATIENCE)
+    assert not actors(worker) and await output(kept, "echo kept") == "kept\n"
     monkeypatch.setenv("TASKBAY_RAY_LABELS", "name=worker")
     await lease.start(SandboxSpec(image=busybox_image, workdir="/other"))
     assert len(worker.containers()) == 1

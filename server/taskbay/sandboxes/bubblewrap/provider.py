@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,7 +38,7 @@ class BubblewrapProvider(FolderProvider):
         self._images = Images(self._engine, str(tenant.home))
         self._works = False
         self._overlays: bool | None = None
-        self._versions: dict[Path, str] = {}
+        self._folder_version = lru_cache(1024)(fingerprint)
         self._unpacking: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
     def sandbox(self, folder: Path, record: Record) -> FolderSandbox:
@@ -84,7 +85,7 @@ class BubblewrapProvider(FolderProvider):
     async def describe(self, spec: SandboxSpec, progress: Progress | None) -> Record:
         root, config = await self._root(str(spec.image), progress)
         if self._overlays is None:
-            self._overlays = await anyio.to_thread.run_sync(_can_overlay, self.shelf("probes"))
+            self._overlays = await anyio.to_thread.run_sync(_can_overlay, self.subfolder("probes"))
         return Record(
             server=self.tenant.server,
             workdir=posixpath.join(config.workdir, spec.workdir) if spec.workdir else config.workdir,
@@ -96,11 +97,9 @@ class BubblewrapProvider(FolderProvider):
             overlay=self._overlays and root.stat().st_uid == os.geteuid(),
         )
 
-    async def version(self, image: Path) -> str:
+    def version(self, image: Path) -> str:
         """Walking a root file system takes longer than a start, so each server does it once."""
-        if image not in self._versions or image.is_file():
-            self._versions[image] = await super().version(image)
-        return self._versions[image]
+        return self._folder_version(image) if image.is_dir() else fingerprint(image)
 
     async def close(self) -> None:
         self._engine.close()
@@ -120,7 +119,7 @@ class BubblewrapProvider(FolderProvider):
     async def _unpacked(
         self, image: str, version: str, archive: Callable[[Path], Path], progress: Progress | None
     ) -> tuple[Path, ImageConfig]:
-        folder = self.shelf("images") / digest(version)
+        folder = self.subfolder("images") / digest(version)
 
         def unpack() -> None:
             draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
@@ -148,19 +147,8 @@ def _save(api: "APIClient", image: str, path: Path) -> Path:
 
 def _probe(*options: str | Path) -> str | None:
     """What bubblewrap says if it cannot run a trivial sandbox."""
-    command = [
-        program(),
-        *ISOLATION,
-        "--ro-bind",
-        "/",
-        "/",
-        "--proc",
-        "/proc",
-        *options,
-        "/bin/sh",
-        "-c",
-        ":",
-    ]
+    mounts = ["--ro-bind", "/", "/", "--proc", "/proc"]
+    command = [program(), *ISOLATION, *mounts, *options, "/bin/sh", "-c", ":"]
     tried = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
     return (tried.stderr.strip() or f"exit code {tried.returncode}") if tried.returncode else None
 

@@ -134,9 +134,10 @@ def _resolve(root: Path, path: PurePosixPath) -> Path:
             here = here if here == root else here.parent
         elif not (here / step).is_symlink():
             here /= step
-        elif (hops := hops + 1) > MAX_LINK_HOPS:
+        elif hops == MAX_LINK_HOPS:
             raise ValueError(f"{path} is a loop of links")
         else:
+            hops += 1
             ahead[:0] = (here / step).readlink().parts
     return here
 

@@ -133,10 +133,10 @@ class BubblewrapSandbox(FolderSandbox):
                 with anyio.move_on_after(0.2):
                     await stream.receive(1)
                     return
-        complaint = ""
+        message = ""
         with suppress(OSError):
-            complaint = (self.folder / "log").read_text(errors="replace")[:1000].strip()
-        raise ChannelClosedError(complaint or "its shell gave no answer")
+            message = (self.folder / "log").read_text(errors="replace")[:1000].strip()
+        raise ChannelClosedError(message or "its shell gave no answer")
 
     def _alive(self, request: bytes = b"") -> bool:
         """Whether bubblewrap still holds the control pipe, to which `request` then goes."""
@@ -213,20 +213,11 @@ def program() -> str:
 
 def _copy_root(source: Path, target: Path) -> None:
     entries = [str(entry) for entry in source.iterdir() if entry.name not in KERNEL_FOLDERS]
-    command = [
-        "cp",
-        "-R",
-        "-d",
-        "--preserve=mode,timestamps",
-        "--reflink=auto",
-        "-t",
-        str(target),
-        "--",
-        *entries,
-    ]
+    options = ["-R", "-d", "--preserve=mode,timestamps", "--reflink=auto"]
+    command = ["cp", *options, "-t", str(target), "--", *entries]
     copied = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"}, check=False)
-    complaints = copied.stderr.decode(errors="replace").splitlines()
-    if faults := [line for line in complaints if not line.endswith("Permission denied")]:
+    messages = os.fsdecode(copied.stderr).splitlines()
+    if faults := [line for line in messages if not line.endswith("Permission denied")]:
         raise InfraError(f"the image {source} cannot be copied: {faults[0]}")
-    if complaints:
-        log.warning("%d paths of %s are left out, as this user cannot read them", len(complaints), source)
+    if messages:
+        log.warning("%d paths of %s are left out, as this user cannot read them", len(messages), source)

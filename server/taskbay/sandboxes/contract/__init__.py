@@ -17,14 +17,18 @@ no isolation, derive from `SandboxContract`.
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("fixtures", "commands", "files", "life")))
+pytest.register_assert_rewrite(
+    *(f"{__name__}.{name}" for name in ("fixtures", "commands", "files", "lifecycle"))
+)
 
 from taskbay.sandboxes.contract.commands import CommandChecks  # noqa: E402
 from taskbay.sandboxes.contract.files import FileChecks  # noqa: E402
-from taskbay.sandboxes.contract.life import IsolationChecks, LifeChecks  # noqa: E402
+from taskbay.sandboxes.contract.lifecycle import IsolationChecks, LifecycleChecks  # noqa: E402
+
+LifeChecks = LifecycleChecks  # The first release's name.
 
 
-class SandboxContract(CommandChecks, FileChecks, LifeChecks):
+class SandboxContract(CommandChecks, FileChecks, LifecycleChecks):
     pass
 
 

@@ -25,21 +25,21 @@ from taskbay.sandboxes.docker import networks
 from taskbay.sandboxes.docker import usage as engine_usage
 from taskbay.sandboxes.docker.engine import Engine, EngineDownError, EngineRefusedError
 from taskbay.sandboxes.docker.images import HOME_LABEL
-from taskbay.sandboxes.docker.lifeline import Lifeline
 from taskbay.sandboxes.docker.stream import EngineStream
+from taskbay.sandboxes.docker.watch import EngineWatch
 from taskbay.sandboxes.pool import ANSWER_SECONDS
 from taskbay.sandboxes.shell import ShellSandbox
 
 if TYPE_CHECKING:
     from docker import APIClient
 
-SERVER_LABEL, SANDBOX_LABEL, PLAN_LABEL = "taskbay.server", "taskbay.sandbox", "taskbay.plan"
+SERVER_LABEL, SANDBOX_LABEL, METADATA_LABEL = "taskbay.server", "taskbay.sandbox", "taskbay.plan"
 # How long the engine may take to learn that a container has ended.
 EXIT_SECONDS = 2
 KILLED = 137
 
 
-class Plan(Frozen):
+class Metadata(Frozen):
     """What another server needs to take a container over. It is kept in a label."""
 
     workdir: str
@@ -51,12 +51,12 @@ class Plan(Frozen):
 
 class Container(ShellSandbox):
     def __init__(self, engine: Engine, name: str, labels: dict[str, str]) -> None:
-        self.plan = Plan.model_validate_json(labels[PLAN_LABEL])
-        super().__init__(name, self.plan.workdir)
-        self.entrypoint = self.plan.entrypoint
+        self.metadata = Metadata.model_validate_json(labels[METADATA_LABEL])
+        super().__init__(name, self.metadata.workdir)
+        self.entrypoint = self.metadata.entrypoint
         self.labels = labels
         self.first_shell: EngineStream | None = None
-        self.lifeline: Lifeline | None = None
+        self.watch: EngineWatch | None = None
         """The engine's, when the container was last seen running."""
         self.started: dict[str, Any] = {}
         """The container's inspection after we last started it, or took it over."""
@@ -85,7 +85,7 @@ class Container(ShellSandbox):
             # A restart discards the execs that were made before it, so none can slip in after this.
             if self._was_killed or self._was_restarted(api.inspect_container(self.handle)["State"]):
                 raise ChannelClosedError("the container has been restarted")
-            self.lifeline = self._engine.lifeline(api)
+            self.watch = self._engine.watch(api)
             return EngineStream(api.exec_start(process["Id"], socket=True))
 
         try:
@@ -99,13 +99,13 @@ class Container(ShellSandbox):
         if name.isdecimal() or name in self.known_users:
             return
         with suppress(SandboxFileError):
-            accounts = (await self.read("/etc/passwd", limit=2**20)).data.decode(errors="replace")
-            if f"\n{name}:" not in f"\n{accounts}":
+            accounts = (await self.read("/etc/passwd", limit=2**20)).data
+            if f"\n{name}:".encode() not in b"\n" + accounts:
                 raise InfraError(f"the image has no user {name!r}")
             self.known_users.add(name)
 
     async def restart(self) -> None:
-        if self.lifeline and self.lifeline.is_broken:
+        if self.watch and self.watch.has_stopped:
             raise SandboxLostError(await self._loss() or "the Docker engine was restarted")
         try:
             self._was_killed = self._was_killed or await self._was_ended_from_outside()
@@ -126,14 +126,14 @@ class Container(ShellSandbox):
             return False
         deadline = anyio.current_time() + EXIT_SECONDS
         while True:
-            state = (await self._engine.call(lambda api: api.inspect_container(self.handle)))["State"]
+            state = await self._engine.state(self.handle)
             if state["Paused"] or self._was_restarted(state):
                 return True
             if not state["Running"] or anyio.current_time() > deadline:
                 break
             await anyio.sleep(0.1)
         # Nothing inside can kill our init. A service's, or one that was restarted, may exit as it likes.
-        has_our_init = not self.plan.is_service and not self.channels.restarts
+        has_our_init = not self.metadata.is_service and not self.channels.restarts
         if has_our_init and state["ExitCode"] == KILLED and not state["OOMKilled"]:
             return True
         return await self._engine.call(self._was_signalled)
@@ -204,7 +204,7 @@ class Container(ShellSandbox):
             return False
 
     async def set_network(self, network: Network) -> None:
-        if not self.plan.switches_network:
+        if not self.metadata.switches_network:
             raise InfraError("this sandbox was not started with `switches_network`")
         await self.route(network)
 
@@ -225,7 +225,7 @@ class Container(ShellSandbox):
             await self._engine.call(lambda api: api.connect_container_to_network(self.handle, name))
 
     async def service(self, name: str) -> Sandbox:
-        if name not in self.plan.services:
+        if name not in self.metadata.services:
             return await super().service(name)
         if name not in self._services:
             found = await take_over(self._engine, service_container(self, name), self.labels[HOME_LABEL])
@@ -240,20 +240,20 @@ class Container(ShellSandbox):
         if self._removed:
             return
         try:
-            if self.plan.services or (self.plan.switches_network and not self.plan.is_service):
+            if self.metadata.services or (self.metadata.switches_network and not self.metadata.is_service):
                 await remove_group(self._engine, self.handle)
             else:
                 await remove_container(self._engine, self.handle)
             self._removed = True
         except InfraError as error:
-            if not self.plan.is_service:
+            if not self.metadata.is_service:
                 self._engine.unremoved.add(self.handle)
             if not isinstance(error, EngineDownError):
                 raise
 
 
 def service_container(main: Container, service: str) -> str:
-    return f"{main.handle}-{main.plan.services.index(service)}"
+    return f"{main.handle}-{main.metadata.services.index(service)}"
 
 
 async def take_over(engine: Engine, name: str, home: str, *, must_run: bool = False) -> Container:
@@ -262,7 +262,7 @@ async def take_over(engine: Engine, name: str, home: str, *, must_run: bool = Fa
     except EngineDownError as error:
         raise SandboxLostError(str(error)) from error
     labels = (found and found["Config"]["Labels"]) or {}
-    if not found or labels.get(HOME_LABEL) != home or PLAN_LABEL not in labels:
+    if not found or labels.get(HOME_LABEL) != home or METADATA_LABEL not in labels:
         raise SandboxLostError(f"the container {name} has been removed")
     if must_run and not found["State"]["Running"]:
         raise SandboxLostError(f"the container {name} stopped while no server was looking after it")

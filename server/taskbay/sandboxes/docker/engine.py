@@ -9,7 +9,7 @@ import anyio
 import anyio.to_thread
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.docker.lifeline import Lifeline
+from taskbay.sandboxes.docker.watch import EngineWatch
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -57,7 +57,7 @@ class Engine:
         self.unremoved: set[str] = set()
         """Handles of closed sandboxes that the engine may still have."""
         self._api: APIClient | None = None
-        self._lifeline: Lifeline | None = None
+        self._watch: EngineWatch | None = None
         self._connecting = threading.Lock()
         self._threads = anyio.CapacityLimiter(MAX_CALLS)
         self._info: dict[str, Any] = {}
@@ -80,24 +80,27 @@ class Engine:
         self._info = self._info or await self.call(lambda api: api.info())
         return self._info
 
+    async def state(self, container: str) -> dict[str, Any]:
+        return dict((await self.call(lambda api: api.inspect_container(container)))["State"])
+
     def call_here(self, function: Callable[["APIClient"], T]) -> T:
         with translated():
             return function(self._connect())
 
-    def lifeline(self, api: "APIClient") -> Lifeline:
-        """The one that breaks when the engine next stops. For use within `call`."""
+    def watch(self, api: "APIClient") -> EngineWatch:
+        """The one that sees the engine's next stop. For use within `call`."""
         with self._connecting:
-            if self._lifeline is None or self._lifeline.is_broken:
-                self._lifeline = Lifeline(api)
-            return self._lifeline
+            if self._watch is None or self._watch.has_stopped:
+                self._watch = EngineWatch(api)
+            return self._watch
 
     def reconnect(self) -> None:
         """Later calls use new connections. Those under way are not disturbed."""
         self._api = None
 
     def close(self) -> None:
-        if self._lifeline:
-            self._lifeline.close()
+        if self._watch:
+            self._watch.close()
         if self._api:
             self._api.close()
             self._api = None

@@ -16,9 +16,7 @@ async def await_ready(engine: Engine, container: str, service: Service, check: S
     """Raises an `InfraError` that quotes the end of the service's log."""
     fault = f"was not ready in {service.ready_timeout_seconds:g} seconds"
     with anyio.move_on_after(service.ready_timeout_seconds):
-        while (state := (await engine.call(lambda api: api.inspect_container(container)))["State"])[
-            "Running"
-        ]:
+        while (state := await engine.state(container))["Running"]:
             if not service.runs_once and (not check or await _passes(engine, container, check)):
                 return
             await anyio.sleep(POLL_SECONDS)

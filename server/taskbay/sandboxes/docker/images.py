@@ -40,7 +40,7 @@ class Image:
     healthcheck: tuple[str, ...]
 
 
-class _Work:
+class _Fetch:
     """It outlives a start that is cancelled, so the next one finds the image."""
 
     def __init__(self, engine: Engine, note: str, function: Callable[["APIClient", Progress], None]) -> None:
@@ -74,7 +74,7 @@ class Images:
     def __init__(self, engine: Engine, home: str) -> None:
         self._engine = engine
         self._home = home
-        self._work: dict[str, _Work] = {}
+        self._fetches: dict[str, _Fetch] = {}
 
     async def find(self, name: str) -> Image | None:
         found = await self._engine.find(lambda api: api.inspect_image(name))
@@ -105,9 +105,9 @@ class Images:
         name = source if isinstance(source, str) else await anyio.to_thread.run_sync(self._tag, source)
         if image := await self.find(name):
             return image
-        if name not in self._work or self._work[name].outcome.done():
-            self._work[name] = self._begin(source, name)
-        await self._work[name].wait(progress)
+        if name not in self._fetches or self._fetches[name].outcome.done():
+            self._fetches[name] = self._begin(source, name)
+        await self._fetches[name].wait(progress)
         if image := await self.find(name):
             return image
         raise InfraError(f"the image {name} was removed as soon as it was there")
@@ -116,7 +116,8 @@ class Images:
         count = 0
         for repository in (SNAPSHOTS, BUILDS):
             for tag in await self._tags(repository):
-                count += dry_run or await self._remove(tag)
+                if dry_run or await self._remove(tag):
+                    count += 1
         return count
 
     async def _tags(self, repository: str) -> list[str]:
@@ -133,12 +134,12 @@ class Images:
             return False  # A container uses it.
         return True
 
-    def _begin(self, source: str | Build, name: str) -> _Work:
+    def _begin(self, source: str | Build, name: str) -> _Fetch:
         if isinstance(source, str):
-            return _Work(self._engine, f"Pulling {name}", lambda api, report: _pull(api, name, report))
+            return _Fetch(self._engine, f"Pulling {name}", lambda api, report: _pull(api, name, report))
         labels = {HOME_LABEL: self._home}
         note = f"Building {source.context / source.dockerfile}"
-        return _Work(self._engine, note, lambda api, report: _build(api, source, name, labels, report))
+        return _Fetch(self._engine, note, lambda api, report: _build(api, source, name, labels, report))
 
     def _tag(self, build: Build) -> str:
         try:
@@ -172,9 +173,8 @@ def _pull(api: "APIClient", name: str, report: Progress) -> None:
                 raise InfraError(f"the image {name} cannot be pulled: {event['error']}")
             if event.get("status") == "Downloading" and event.get("progressDetail"):
                 layers[event["id"]] = event["progressDetail"]
-                done, size = (
-                    sum(layer.get(key, 0) for layer in layers.values()) for key in ("current", "total")
-                )
+                done = sum(layer.get("current", 0) for layer in layers.values())
+                size = sum(layer.get("total", 0) for layer in layers.values())
                 report(f"Pulling {name}: {done / 1e6:,.0f} of {size / 1e6:,.0f} MB")
     except APIError as error:
         raise InfraError(f"the image {name} cannot be pulled: {error.explanation}") from error

@@ -11,7 +11,13 @@ from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxSpec, Service
 from taskbay.sandboxes.channel import script
 from taskbay.sandboxes.docker import networks
-from taskbay.sandboxes.docker.container import PLAN_LABEL, SANDBOX_LABEL, Container, Plan, service_container
+from taskbay.sandboxes.docker.container import (
+    METADATA_LABEL,
+    SANDBOX_LABEL,
+    Container,
+    Metadata,
+    service_container,
+)
 from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError
 from taskbay.sandboxes.docker.health import await_ready
 from taskbay.sandboxes.docker.images import Image
@@ -44,7 +50,7 @@ class Launch:
             if spec.services:
                 await self._start_services(main)
             await self._start_main(main)
-            await main.survey()
+            await main.initialize()
         except BaseException as error:
             await main.close()
             if isinstance(error, EngineRefusedError):
@@ -53,14 +59,14 @@ class Launch:
         return main
 
     def _container(self, name: str, spec: SandboxSpec, image: Image) -> Container:
-        plan = Plan(
+        metadata = Metadata(
             workdir=posixpath.join(image.workdir, spec.workdir) if spec.workdir else image.workdir,
             entrypoint=image.entrypoint,
             services=tuple(service.name for service in spec.services),
             switches_network=spec.switches_network,
             is_service=name != self._handle,
         )
-        return Container(self._engine, name, self._labels | {PLAN_LABEL: plan.model_dump_json()})
+        return Container(self._engine, name, self._labels | {METADATA_LABEL: metadata.model_dump_json()})
 
     async def _start_main(self, main: Container) -> None:
         config = self._config(main, self._spec, self._images[0], ["main"])
@@ -79,7 +85,7 @@ class Launch:
             api.create_container_from_config(config, main.handle)
             streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
             main.first_shell = EngineStream(api.attach_socket(main.handle, streams))
-            main.lifeline = self._engine.lifeline(api)
+            main.watch = self._engine.watch(api)
             api.start(main.handle)
             main.started = api.inspect_container(main.handle)
 

@@ -1,20 +1,20 @@
 """The stdin and stdout of a process in a container, over a connection that the SDK has upgraded."""
 
 import socket
-import ssl
 import struct
 from contextlib import suppress
 from typing import Any
 
 import anyio
-import anyio.lowlevel
-from anyio.abc import ByteStream
+
+from taskbay.sandboxes.streams import PipeStream
 
 HEADER = struct.Struct(">BxxxL")
 STDOUT = 1
+# More than a TLS record, so that nothing decrypted is left where a wait cannot see it.
 READ_BYTES = 256 * 1024
 # The engine copies stdout and stderr apart, so word of the end can overtake the last output.
-STRAGGLER_SECONDS = 0.3
+LAST_OUTPUT_SECONDS = 0.3
 
 
 class Demultiplexer:
@@ -46,7 +46,7 @@ class Demultiplexer:
         return b"".join(pieces)
 
 
-class EngineStream(ByteStream):
+class EngineStream(PipeStream):
     """Waits in the event loop, so an open sandbox costs no thread."""
 
     def __init__(self, upgraded: Any) -> None:
@@ -54,59 +54,33 @@ class EngineStream(ByteStream):
         self._response = upgraded._response
         self._socket: socket.socket = getattr(upgraded, "_sock", upgraded)
         self._socket.setblocking(False)
+        super().__init__(self._socket.fileno(), self._socket.fileno())
         self._frames = Demultiplexer()
         self._output = b""
-        self._closed = False
 
     async def receive(self, max_bytes: int = 65536) -> bytes:
         while not self._output:
-            self._output = self._frames.feed(
-                await (self._straggler() if self._frames.ended else self._read())
-            )
+            with anyio.move_on_after(LAST_OUTPUT_SECONDS if self._frames.ended else None) as wait:
+                self._output = self._frames.feed(await super().receive(READ_BYTES))
+            if wait.cancelled_caught:
+                raise anyio.EndOfStream
         data, self._output = self._output[:max_bytes], self._output[max_bytes:]
         return data
-
-    async def _straggler(self) -> bytes:
-        with anyio.move_on_after(STRAGGLER_SECONDS):
-            return await self._read()
-        raise anyio.EndOfStream
-
-    async def _read(self) -> bytes:
-        while not self._closed:
-            if not (isinstance(self._socket, ssl.SSLSocket) and self._socket.pending()):
-                await anyio.wait_readable(self._socket)
-            try:
-                data = self._socket.recv(READ_BYTES)
-            except (BlockingIOError, ssl.SSLWantReadError):
-                continue
-            except OSError as error:
-                raise anyio.BrokenResourceError from error
-            if not data:
-                raise anyio.EndOfStream
-            return data
-        raise anyio.ClosedResourceError
-
-    async def send(self, item: bytes) -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        rest = memoryview(item)
-        while rest:
-            if self._closed:
-                raise anyio.ClosedResourceError
-            try:
-                rest = rest[self._socket.send(rest) :]
-            except (BlockingIOError, ssl.SSLWantWriteError):
-                await anyio.wait_writable(self._socket)
-            except OSError as error:
-                raise anyio.BrokenResourceError from error
 
     async def send_eof(self) -> None:
         # Beneath any TLS, whose own shutdown would end both directions.
         with suppress(OSError):
             socket.socket.shutdown(self._socket, socket.SHUT_WR)
 
-    async def aclose(self) -> None:
-        if not self._closed:
-            self._closed = True
+    def close(self) -> None:
+        if self._incoming is not None:
+            self._incoming = self._outgoing = None
             anyio.notify_closing(self._socket)
             self._response.close()
             self._socket.close()
+
+    def _read(self, descriptor: int, max_bytes: int) -> bytes:
+        return self._socket.recv(max_bytes)
+
+    def _write(self, descriptor: int, data: memoryview) -> int:
+        return self._socket.send(data)

@@ -21,7 +21,7 @@ class WarmPool:
     def __init__(self) -> None:
         self.size = 0
         self._starts: OrderedDict[str, list[asyncio.Task[ShellSandbox]]] = OrderedDict()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._removals: set[asyncio.Task[None]] = set()
 
     def holds(self, handle: str) -> bool:
         ready = (start for starts in self._starts.values() for start in starts if _succeeded(start))
@@ -42,8 +42,8 @@ class WarmPool:
         self.size = 0
         while self._starts:
             self._discard(self._starts.popitem()[1])
-        if self._chores:
-            await asyncio.wait(self._chores)
+        if self._removals:
+            await asyncio.wait(self._removals)
 
     async def _ready(self, key: str) -> ShellSandbox | None:
         starts = self._starts.get(key, [])
@@ -62,9 +62,9 @@ class WarmPool:
 
     def _discard(self, starts: list[asyncio.Task[ShellSandbox]]) -> None:
         for start in starts:
-            chore = asyncio.create_task(_close(start))
-            self._chores.add(chore)
-            chore.add_done_callback(self._chores.discard)
+            removal = asyncio.create_task(_close(start))
+            self._removals.add(removal)
+            removal.add_done_callback(self._removals.discard)
 
 
 def _succeeded(start: asyncio.Task[ShellSandbox]) -> bool:

@@ -1,5 +1,5 @@
 """Sandboxes on the nodes of a Ray cluster.
 
 A placement group reserves each sandbox's CPU and memory, and costs no process. One actor on each node
-(`host.py`) runs all of this server's sandboxes there, with that node's own provider.
+(`actor.py`) runs all of this server's sandboxes there, with that node's own provider.
 """

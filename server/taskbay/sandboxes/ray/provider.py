@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -14,14 +15,14 @@ import anyio
 from taskbay.model import InfraError, TaskbayError
 from taskbay.sandboxes.base import NodeLostError, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
 from taskbay.sandboxes.files import digest
-from taskbay.sandboxes.ray import parcels
+from taskbay.sandboxes.ray import uploads
+from taskbay.sandboxes.ray.cluster import ACTORS, Machine, machines
 from taskbay.sandboxes.ray.connection import CONNECTION
-from taskbay.sandboxes.ray.courier import Courier
 from taskbay.sandboxes.ray.node import Node
+from taskbay.sandboxes.ray.offers import OfferCache, Offers, nodes_with, offer
 from taskbay.sandboxes.ray.reservation import Demand, reserve
-from taskbay.sandboxes.ray.roster import ROSTER, Machine, machines
-from taskbay.sandboxes.ray.sandbox import RaySandbox, release
-from taskbay.sandboxes.ray.survey import Survey, Surveys, holders, offer
+from taskbay.sandboxes.ray.sandbox import RaySandbox
+from taskbay.sandboxes.ray.wire import ACTOR, PROVIDER, UPLOADS
 
 log = logging.getLogger(__name__)
 
@@ -51,31 +52,31 @@ class RayProvider(Provider):
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
-        self._surveys = Surveys()
-        self._courier = Courier()
+        self._offers = OfferCache()
+        self._uploader = uploads.Uploader()
         self._cached: defaultdict[str, set[str]] = defaultdict(set)
         """The nodes on which we have left an image or a set-up."""
         self._inspected: set[str] = set()
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
-            survey = await self._surveys.of(spec)
+            offers = await self._offers.of(spec)
         except InfraError as error:
             return str(error)
         if spec and CONNECTION.is_local:
             demand = Demand.of(spec)
-            if not any(demand.fits(machine.resources) for machine in survey.machines.values()):
+            if not any(demand.fits(machine.resources) for machine in offers.machines.values()):
                 return f"the local Ray cluster has no node with {demand}: set RAY_ADDRESS to a larger one"
-        return survey.obstacle
+        return offers.obstacle
 
     async def has_image(self, image: str) -> bool:
-        return parcels.travels(image) or bool(await holders(image))
+        return uploads.is_server_path(image) or bool(await nodes_with(image))
 
     async def image_id(self, image: str) -> str | None:
-        if parcels.travels(image):
-            return await self._courier.version(Path(image).resolve(), is_root=True)
-        survey = await self._surveys.of(SandboxSpec(image=image))
-        return " ".join(sorted({each.image_id for each in survey.offers.values() if each.image_id})) or None
+        if uploads.is_server_path(image):
+            return await anyio.to_thread.run_sync(self._uploader.image_version, Path(image).resolve())
+        offers = await self._offers.of(SandboxSpec(image=image))
+        return " ".join(sorted({each.image_id for each in offers.by_node.values() if each.image_id})) or None
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
@@ -107,17 +108,17 @@ class RayProvider(Provider):
         return len(unwanted)
 
     async def retry_removals(self) -> None:
-        for node in ROSTER.awake():
+        for node in ACTORS.running():
             with suppress(NodeLostError):
-                node.send((), "retry_removals")
+                node.send(PROVIDER, "retry_removals")
 
     async def clean(self, *, dry_run: bool = False) -> int:
         counts: list[int] = []
 
         async def clean(machine: Machine) -> None:
             try:
-                with ROSTER.using(machine) as node:
-                    counts.append(await node.call((), "clean", dry_run))
+                with ACTORS.using(machine) as node:
+                    counts.append(await node.call(ACTOR, "clean", dry_run))
             except TaskbayError as error:
                 log.warning("the Ray node %s was not cleaned: %s", machine.name, error)
 
@@ -128,78 +129,79 @@ class RayProvider(Provider):
         return sum(counts)
 
     async def close(self) -> None:
-        self._surveys.close()
+        self._offers.close()
 
     async def _start_anywhere(self, handle: str, spec: SandboxSpec, progress: Progress) -> RaySandbox:
-        survey = await self._surveys.of(spec)
-        shunned = {id for id, answer in survey.offers.items() if answer.obstacle}
-        if survey.machines.keys() - shunned - (suspects := ROSTER.suspects()):
-            shunned |= suspects
+        offers = await self._offers.of(spec)
+        excluded = {id for id, answer in offers.by_node.items() if answer.obstacle}
+        failed = ACTORS.recently_failed()
+        if offers.machines.keys() - excluded - failed:
+            excluded |= failed
         losses = 0
         while True:
             async with AsyncExitStack() as stack:
                 reservation = await reserve(
-                    Demand.of(spec), self._preferred(spec, survey, shunned), shunned, progress
+                    Demand.of(spec), self._preferred(spec, offers, excluded), excluded, progress
                 )
                 stack.push_async_callback(reservation.release)
-                shunned.add(reservation.node)
+                excluded.add(reservation.node)
                 try:
-                    return await self._start_on(reservation.node, survey, handle, spec, progress, stack)
+                    return await self._start_on(reservation.node, offers, handle, spec, progress, stack)
                 except (NodeLostError, _DeclinedError) as error:
-                    losses += isinstance(error, NodeLostError)
-                    if losses == MAX_LOSSES or shunned >= (await machines()).keys():
+                    if isinstance(error, NodeLostError):
+                        losses += 1
+                    if losses == MAX_LOSSES or excluded >= (await machines()).keys():
                         raise InfraError(str(error)) from error
                 except InfraError:
                     # An image that no registry has may be on a node that was full, or was not asked.
-                    found = await holders(spec.image) if isinstance(spec.image, str) else set()
-                    if reservation.node in found or found <= shunned:
+                    found = await nodes_with(spec.image) if isinstance(spec.image, str) else set()
+                    if reservation.node in found or found <= excluded:
                         raise
-                    shunned |= (await machines()).keys() - found
+                    excluded |= (await machines()).keys() - found
 
-    def _preferred(self, spec: SandboxSpec, survey: Survey, shunned: set[str]) -> list[set[str]]:
+    def _preferred(self, spec: SandboxSpec, offers: Offers, excluded: set[str]) -> list[set[str]]:
         """Nodes that have the spec's set-up done, then those that have its image."""
-        usable = survey.machines.keys() - shunned
+        usable = offers.machines.keys() - excluded
         image, setup = _keys(spec)
         have_setup = self._cached[setup] & usable if spec.setup else set()
-        have_image = (
-            self._cached[image] | {id for id, answer in survey.offers.items() if answer.has_image}
-        ) & usable
+        offered = {id for id, answer in offers.by_node.items() if answer.has_image}
+        have_image = (self._cached[image] | offered) & usable
         return [nodes for nodes in (have_setup, have_image - have_setup) if nodes]
 
     async def _start_on(
         self,
         id: str,
-        survey: Survey,
+        offers: Offers,
         handle: str,
         spec: SandboxSpec,
         progress: Progress,
         stack: AsyncExitStack,
     ) -> RaySandbox:
         """What `stack` holds goes to the sandbox, and is let go when that closes."""
-        machine = survey.machines.get(id) or (await machines()).get(id)
+        machine = offers.machines.get(id) or (await machines()).get(id)
         if not machine:
             raise NodeLostError("the Ray node that was chosen was lost at once")
-        node = stack.enter_context(ROSTER.using(machine))
-        if id not in survey.offers and (obstacle := (await offer(machine, spec)).obstacle):
+        node = stack.enter_context(ACTORS.using(machine))
+        if id not in offers.by_node and (obstacle := (await offer(machine, spec)).obstacle):
             raise _DeclinedError(obstacle)
         await self._inspect(node)
         stack.callback(node.touch)
-        stack.push_async_callback(release, node, (handle,))
-        there = await self._courier.deliver(spec, node)
+        stack.push_async_callback(node.release, (handle,))
+        there = await self._uploader.upload(spec, node.name, partial(node.call, UPLOADS))
         relay = asyncio.create_task(_relay_notes(node, handle, progress))
         try:
-            facts = await node.call((), "start", handle, there)
+            attributes = await node.call(ACTOR, "start", handle, there)
         finally:
             relay.cancel()
         for key in _keys(spec):
             self._cached[key].add(id)
         stack.callback(_SANDBOXES.pop, handle, None)
-        return RaySandbox(node, (handle,), facts, stack.pop_all().aclose)
+        return RaySandbox(node, (handle,), attributes, stack.pop_all().aclose)
 
     async def _inspect(self, node: Node) -> None:
         if node.id not in self._inspected:
             self._inspected.add(node.id)
-            if await node.call((), "kills_for_memory"):
+            if await node.call(ACTOR, "kills_for_memory"):
                 log.warning(
                     "on the Ray node %s, an agent that fills the memory can void every episode: "
                     "start Ray there with RAY_memory_monitor_refresh_ms=0",
@@ -217,5 +219,8 @@ async def _relay_notes(node: Node, handle: str, progress: Progress) -> None:
     with suppress(TaskbayError):
         while True:
             await anyio.sleep(PROGRESS_SECONDS)
-            if (note := await node.receive(node.send((), "note", handle)[1])) and note != told:
-                progress(told := note)
+            _, reply = node.send(ACTOR, "note", handle)
+            note = await node.receive(reply)
+            if note and note != told:
+                progress(note)
+                told = note

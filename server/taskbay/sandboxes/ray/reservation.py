@@ -9,8 +9,8 @@ import anyio
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxSpec
+from taskbay.sandboxes.ray.cluster import required_labels
 from taskbay.sandboxes.ray.connection import CONNECTION
-from taskbay.sandboxes.ray.roster import required_labels
 
 # For a spec that names none. Most of the time a sandbox waits for a model.
 DEFAULT_CPUS = 0.1
@@ -59,7 +59,7 @@ class Reservation:
 async def reserve(
     demand: Demand,
     preferred: Sequence[Collection[str]],
-    shunned: Collection[str],
+    excluded: Collection[str],
     progress: Callable[[str], None],
 ) -> Reservation:
     """Tries each set of `preferred` nodes once. Then the demand stays pending, for the autoscaler to see."""
@@ -69,7 +69,7 @@ async def reserve(
             if found := await _request(demand, {_NODE_ID: f"in({','.join(nodes)})"}, None):
                 return found
     with anyio.move_on_after(60 * minutes or None):
-        others = {_NODE_ID: f"!in({','.join(shunned)})"} if shunned else {}
+        others = {_NODE_ID: f"!in({','.join(excluded)})"} if excluded else {}
         if found := await _request(demand, others, progress):
             return found
     raise InfraError(

@@ -18,6 +18,10 @@ from taskbay.sandboxes.base import (
 
 log = logging.getLogger(__name__)
 
+Address = tuple[str, ...]
+"""Whose method a call is for: one of those below, or a sandbox's handle and maybe a service or stream."""
+ACTOR, PROVIDER, UPLOADS = ("actor",), ("provider",), ("uploads",)
+
 # The errors that callers tell apart. A provider's own subclass arrives as the first that it derives from.
 _ERRORS: tuple[type[Exception], ...] = (
     SandboxLostError,
@@ -42,15 +46,6 @@ class Offer:
     obstacle: str | None
     has_image: bool = False
     image_id: str | None = None
-
-
-@dataclass(frozen=True)
-class Facts:
-    """The attributes of a sandbox."""
-
-    workdir: str
-    scratch: str
-    entrypoint: tuple[str, ...]
 
 
 def reply(value: object) -> bytes:

@@ -1,4 +1,4 @@
-"""Removes a host's sandboxes when it ends. Ray kills a host outright when its server or its node dies."""
+"""Removes an actor's sandboxes when it ends. Ray kills an actor outright when its server or its node dies."""
 
 import os
 import secrets
@@ -16,9 +16,11 @@ from taskbay.sandboxes.base import Provider, Tenant
 from taskbay.sandboxes.locks import is_held
 from taskbay.sandboxes.providers import make_provider
 
-# The engine may still be making a container that the host asked for, or be down for a while.
-# `auto` passes over an engine that is down, so a sweep with no error may not be the last that is needed.
+# The engine may still be making a container that the actor asked for, or be down for a while.
+# `auto` passes over an engine that is down, so a pass with no error may not be the last that is needed.
 _PAUSES = (0, 2, 10, 60)
+# Runs its arguments once stdin ends. It waits as an orphan, as Ray kills the children of a worker.
+_AFTER_STDIN = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
 _held: list[FileLock] = []
 
 
@@ -29,14 +31,7 @@ def watched_provider() -> Provider:
     _held[-1].acquire()
     # Nothing closes the other end but our exit.
     ended, _ = os.pipe()
-    command = [
-        "/bin/sh",
-        str(Path(__file__).with_suffix(".sh")),
-        sys.executable,
-        "-m",
-        __name__,
-        provider.tenant.server,
-    ]
+    command = ["/bin/sh", "-c", _AFTER_STDIN, "sh", sys.executable, "-m", __name__, provider.tenant.server]
     quiet = subprocess.DEVNULL
     subprocess.run(command, stdin=ended, stdout=quiet, stderr=quiet, start_new_session=True, check=True)
     os.close(ended)
@@ -46,17 +41,17 @@ def watched_provider() -> Provider:
 async def has_sandboxes(provider: Provider) -> bool:
     owners = []
 
-    def note(host: str, handle: str) -> bool:
-        owners.append(host)
+    def note(actor: str, handle: str) -> bool:
+        owners.append(actor)
         return True
 
     await provider.reap(note)
     return bool(owners)
 
 
-async def sweep(provider: Provider) -> None:
-    """Removes the sandboxes of every dead host, also of one that went down with the machine."""
-    await provider.reap(lambda host, _: is_held(_lock_path(host)))
+async def reap_dead(provider: Provider) -> None:
+    """Removes the sandboxes of every dead actor, also of one that went down with the machine."""
+    await provider.reap(lambda actor, _: is_held(_lock_path(actor)))
 
 
 def _home() -> Path:
@@ -71,17 +66,17 @@ def _provider() -> Provider:
     return provider
 
 
-def _lock_path(host: str) -> Path:
-    return _home() / "hosts" / f"{host}.lock"
+def _lock_path(actor: str) -> Path:
+    return _home() / "hosts" / f"{actor}.lock"
 
 
-async def _main(host: str) -> None:
-    _lock_path(host).unlink(missing_ok=True)
+async def _main(actor: str) -> None:
+    _lock_path(actor).unlink(missing_ok=True)
     provider = _provider()
     for pause in _PAUSES:
         await anyio.sleep(pause)
         with suppress(TaskbayError, OSError):
-            await sweep(provider)
+            await reap_dead(provider)
     await provider.close()
 
 

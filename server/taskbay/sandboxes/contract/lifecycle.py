@@ -29,7 +29,7 @@ async def left_over(provider: Provider) -> set[str]:
     return handles
 
 
-class LifeChecks(Fixtures):
+class LifecycleChecks(Fixtures):
     async def test_setup_runs_once_and_sandboxes_share_nothing(self, start: Start) -> None:
         setup = "head -c 16 /dev/urandom > drawn; touch doomed"
         first = await start(setup=setup)

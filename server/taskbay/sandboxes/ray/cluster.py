@@ -1,4 +1,4 @@
-"""The cluster's nodes, and the hosts that this process has on them."""
+"""The cluster's nodes, and the actors that this process has on them."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ from taskbay.sandboxes.ray.node import Node
 
 # The autoscaler removes no node that has an actor.
 IDLE_SECONDS = 60
-SUSPECT_SECONDS = 60
+AVOID_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -48,18 +48,18 @@ async def machines() -> dict[str, Machine]:
     }
 
 
-class Roster:
+class Actors:
     def __init__(self) -> None:
         self._nodes: dict[str, Node] = {}
         self._lock = threading.Lock()
 
     @contextmanager
     def using(self, machine: Machine) -> Iterator[Node]:
-        """Starts a host there if there is none, and keeps it meanwhile."""
+        """Starts an actor there if there is none, and keeps it meanwhile."""
         user = object()
         with self._lock:
             if not self._nodes:
-                threading.Thread(target=self._retire_idle, daemon=True).start()
+                threading.Thread(target=self._stop_idle, daemon=True).start()
             if machine.id not in self._nodes or self._nodes[machine.id].loss:
                 self._nodes[machine.id] = Node(machine.id, machine.name)
             node = self._nodes[machine.id]
@@ -69,27 +69,27 @@ class Roster:
         finally:
             node.users.discard(user)
 
-    def awake(self) -> list[Node]:
+    def running(self) -> list[Node]:
         with self._lock:
             return [node for node in self._nodes.values() if not node.loss]
 
-    def is_resting(self, machine: Machine) -> bool:
-        """Whether its host was retired or lost."""
+    def is_stopped(self, machine: Machine) -> bool:
+        """Whether its actor was stopped or lost."""
         return machine.id in self._nodes and self._nodes[machine.id].loss is not None
 
-    def suspects(self) -> set[str]:
-        """The nodes whose host has just failed. Ray takes a while to notice that one is dead."""
+    def recently_failed(self) -> set[str]:
+        """The nodes whose actor has just failed. Ray takes a while to notice that one is dead."""
         with self._lock:
-            since = time.monotonic() - SUSPECT_SECONDS
+            since = time.monotonic() - AVOID_SECONDS
             return {id for id, node in self._nodes.items() if node.failed_at > since}
 
-    def _retire_idle(self) -> None:
+    def _stop_idle(self) -> None:
         while True:
             time.sleep(1)
             with self._lock:
                 for node in self._nodes.values():
                     if not node.users and time.monotonic() - node.last_used > IDLE_SECONDS:
-                        node.retire(f"the Ray node {node.name} was idle")
+                        node.stop(f"the Ray node {node.name} was idle")
 
 
-ROSTER = Roster()
+ACTORS = Actors()

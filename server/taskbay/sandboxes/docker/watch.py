@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 
-class Lifeline:
+class EngineWatch:
     """An idle connection to the engine: a subscription to events that never come."""
 
     def __init__(self, api: "APIClient") -> None:
-        self.is_broken = False
-        self._events = api.events(filters={"label": "taskbay.lifeline"})
-        threading.Thread(target=self._hold, name="docker lifeline", daemon=True).start()
+        self.has_stopped = False
+        self._events = api.events(filters={"label": "taskbay.watch"})
+        threading.Thread(target=self._hold, name="docker events", daemon=True).start()
 
     def close(self) -> None:
         # The SDK reaches for a socket that the thread may just have lost.
@@ -31,4 +31,4 @@ class Lifeline:
             return  # A proxy that forbids events says nothing about the engine.
         except Exception:  # Which one depends on the transport, and on who closed it.
             pass
-        self.is_broken = True
+        self.has_stopped = True

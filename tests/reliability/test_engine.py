@@ -57,9 +57,10 @@ async def test_an_engine_that_stops_costs_no_0_and_leaves_nothing_once_it_is_bac
             later = await solved(bay, "t0")
             (name,) = faults.containers(engine.client, home) - before
             engine.client.api.kill(name)
-            assert (await bay.submit(later)).reward == 1
+            view = await bay.submit(later)
+            assert (view.status, "was stopped from outside" in view.reason) == ("unscored", True)
             await until(lambda: not faults.containers(engine.client, home))
-    assert times_graded(source) == 2
+    assert times_graded(source) == 1
 
 
 async def test_a_container_removed_from_under_an_episode_is_no_0(tmp_path, base_image, containers):

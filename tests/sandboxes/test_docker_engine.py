@@ -183,7 +183,8 @@ async def test_engine_over_tls_stops_and_comes_back(
         await remote.start(spec)
     async with engine_at(path, free_tcp_port, tls):
         assert (await sandbox.read("/file")).data == content
-        # It outlived the outage, so a later stop from inside is no loss.
-        await sandbox.run("rm /bin/sleep; kill -9 -1", timeout=60)
-        assert (await sandbox.read("/file")).data == content
+        # It outlived the outage, so a later stop is not put down to the engine.
+        machine.engine().api.kill(sandbox.handle)
+        with pytest.raises(SandboxLostError, match="stopped from outside"):
+            await sandbox.read("/file")
         await sandbox.close()

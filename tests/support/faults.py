@@ -6,7 +6,7 @@ import os
 import subprocess
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import anyio
@@ -106,11 +106,14 @@ class Engine:
 
 
 @contextmanager
-def own_engine():
+def own_engine(megabytes=None):
     machine.require_program("dockerd")
     machine.require(os.geteuid() == 0, "root, to start a Docker engine")
     # A socket's path must be short.
-    with tempfile.TemporaryDirectory(prefix="engine", suffix="x") as name:
+    with tempfile.TemporaryDirectory(prefix="engine", suffix="x") as name, ExitStack() as stack:
+        if megabytes:
+            Path(name, "data").mkdir()
+            stack.enter_context(small_disk(Path(name, "data"), megabytes))
         (root := Path(name, "root")).mkdir()
         archive = pack_folder(machine.busybox_rootfs(root))
         engine = Engine(Path(name))

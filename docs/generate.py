@@ -21,6 +21,7 @@ def tool_reference() -> Iterator[str]:
     yield (
         f"The operator has all of these. An agent has those of {_names(WORK_TOOLS)} that fit its task, "
         "without `episode`, and each system's tools under their own names in place of `call_system`. "
+        "Under `taskbay serve` it also has [`get_task_prompt`](serving.md#the-agents-prompt). "
         "A failure is a text that starts with `Error`, flagged `isError`."
     )
     for tool in tool_list():

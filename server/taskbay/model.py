@@ -16,7 +16,7 @@ JsonObject = dict[str, JsonValue]
 WorkTool = Literal["bash", "read_file", "write_file", "edit", "run_sql", "call_system", "submit"]
 SANDBOX_TOOLS: tuple[WorkTool, ...] = ("bash", "read_file", "write_file", "edit", "submit")
 
-# About 20,000 tokens of code or tables, which is what common MCP clients accept in one result.
+# No tool result has more. `taskbay_tools.tokens` says how much of a given text fits one.
 MAX_RESULT_BYTES = 50_000
 
 

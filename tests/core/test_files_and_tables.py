@@ -58,11 +58,11 @@ async def test_a_binary_file_is_named_as_such_and_its_bytes_are_a_resource(opera
         assert base64.b64decode(raw.blob) == PNG
 
 
-async def test_a_large_file_comes_in_windows_of_at_most_200_kb(operator, workspace):
-    (workspace / "big").write_text("x" * 300_000 + "END")
+async def test_a_large_file_comes_in_windows_of_at_most_50_kb(operator, workspace):
+    (workspace / "big").write_text("more " * 60_000 + "END")
     async with operator({"files": str(workspace)}) as client:
         first = await ask(client, "read_task_file", task="t0", path="big", limit=10**9)
-        assert first.endswith("read on with offset=204800]")
+        assert first.endswith("read on with offset=50000]")
         assert (await ask(client, "read_task_file", task="t0", path="big", offset=300_000)).startswith("END")
 
 

@@ -41,7 +41,7 @@ async def test_serve_task_gives_the_agents_view(tmp_path):
     async with stdio_client(source, "--task", "t0") as client:
         assert client.instructions == "Six times seven?"
         assert (await client.get_prompt("task")).messages[0].content.text == "Six times seven?"
-        assert [tool.name for tool in (await client.list_tools()).tools] == ["submit"]
+        assert [tool.name for tool in (await client.list_tools()).tools] == ["submit", "get_task_prompt"]
         await ask(client, "submit", answer="42")
     async with stdio_client(source) as client:
         assert [episode["reward"] for episode in (await ask(client, "list_episodes"))["episodes"]] == [1]
@@ -87,6 +87,7 @@ async def test_over_http_each_token_opens_only_its_own_door(tmp_path):
             for started, answer, mode in ((first, "42", "auto"), (second, "no", "legacy")):
                 async with http_client(url, started["agent_token"], mode=mode) as agent:
                     assert (await agent.get_prompt("task")).messages[0].content.text == started["prompt"]
+                    assert await ask(agent, "get_task_prompt") == started["prompt"]
                     await ask(agent, "submit", answer=answer)
             assert [
                 (await ask(operator, "get_episode", episode=e["episode"]))["reward"] for e in (first, second)

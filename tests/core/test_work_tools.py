@@ -9,7 +9,7 @@ from mcp import Client
 
 from taskbay import Bay
 from taskbay.surfaces.agent import agent_server
-from taskbay.surfaces.operator import tool_list
+from taskbay.surfaces.operator import INSTRUCTIONS, tool_list
 from tests.support import machine
 from tests.support.servers import ask, refused
 from tests.support.toy import write_toy
@@ -96,13 +96,44 @@ async def test_an_agent_has_only_its_tasks_tools_and_learns_no_reward(tmp_path):
             episode = (await bay.start_episode("t0")).episode
             async with Client(agent_server(bay, episode)) as client:
                 names = [tool.name for tool in (await client.list_tools()).tools]
-                assert names == ["submit", "crm__find", "mail", "crm__submit", "hr_desk__find"]
+                assert names == [
+                    "submit",
+                    "crm__find",
+                    "mail",
+                    "crm__submit",
+                    "hr_desk__find",
+                    "get_task_prompt",
+                ]
                 assert await ask(client, "hr_desk__find", who="Ann") == 'hr desk.find {"who": "Ann"}'
                 for tool in ("get_task", "get_episode", "grade", "bash"):
                     assert "has no tool" in await refused(client, tool, task="t0")
                 receipts.add((await client.call_tool("submit", {"answer": answer})).model_dump_json())
                 assert "is over" in await refused(client, "mail")
         assert len(receipts) == 1
+
+
+async def test_a_tool_gives_the_current_prompt_and_is_no_step(tmp_path):
+    long = "Count the pens. " * 4000 + "How many?"
+    row = {"ask": long, "then": ["And the inks?"], "systems": {"crm": ["get_task_prompt"]}}
+    async with Bay.open(write_toy(tmp_path, row)) as bay:
+        episode = (await bay.start_episode("t0", max_steps=1)).episode
+        async with Client(agent_server(bay, episode)) as client:
+            assert ("`get_task_prompt`" in client.instructions[:200], len(INSTRUCTIONS) < 2000) == (
+                True,
+                True,
+            )
+            names = [tool.name for tool in (await client.list_tools()).tools]
+            assert names == ["submit", "task__get_task_prompt", "get_task_prompt"]
+            start, _, footer = (await ask(client, "get_task_prompt", offset=None)).rpartition("\n")
+            rest = await ask(client, "get_task_prompt", offset=int(footer.rpartition("=")[2][:-1]))
+            assert start + rest.rpartition("\n")[0] == long
+            assert (await bay.view_episode(episode)).step_count == 0
+            assert await ask(client, "task__get_task_prompt") == "crm.get_task_prompt {}"
+            await ask(client, "submit", answer="3")
+            assert await ask(client, "get_task_prompt") == "And the inks?"
+        async with Client(agent_server(bay, episode, prompt_tool=False)) as client:
+            tools = (await client.list_tools()).tools
+            assert [tool.description for tool in tools[1:]] == ["get_task_prompt"]
 
 
 async def test_the_operator_reaches_systems_through_call_system(operator):

@@ -12,7 +12,7 @@ from mcp.shared.exceptions import MCPError
 from taskbay import Bay
 from taskbay.surfaces import http
 from taskbay.surfaces.access import Access
-from taskbay.surfaces.toolbox import MAX_MESSAGE_BYTES
+from taskbay.surfaces.messages import MAX_MESSAGE_BYTES
 from tests.support.faults import is_running, until
 from tests.support.servers import TASKBAY, ask, http_client, http_server, refused, stdio_client
 from tests.support.toy import times_graded, write_toy
@@ -132,6 +132,7 @@ def test_over_stdio_too_much_is_refused_and_the_server_goes_on(tmp_path):
         f'{{"method":"tools/call","params":{params},"jsonrpc":"2.0","id":"two"}}',
         f'{{"jsonrpc": "2.0", "id": 3, "method": "ping", "params": {"[" * 100_000}{"]" * 100_000}}}',
         json.dumps({"jsonrpc": "2.0", "id": 4, "method": "ping"}),
+        json.dumps({"jsonrpc": "2.0", "id": 5, "method": "ping", "params": {"a": [0] * 300_000}}),
     ]
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
     with subprocess.Popen([*TASKBAY, "serve", write_toy(tmp_path)], text=True, **pipes) as server:
@@ -144,10 +145,11 @@ def test_over_stdio_too_much_is_refused_and_the_server_goes_on(tmp_path):
         ("two", True),
     ]
     assert ("error" in replies[3], replies[4]["result"]) == (True, {})
+    assert (replies[5]["id"], "100,000 values" in replies[5]["error"]["message"]) == (5, True)
 
 
 async def test_over_http_too_much_is_refused_with_its_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("taskbay.surfaces.endpoint.MAX_MESSAGE_BYTES", 2**21)
+    monkeypatch.setattr("taskbay.surfaces.messages.MAX_MESSAGE_BYTES", 2**21)
     deep = {}
     for _ in range(70):
         deep = {"a": deep}

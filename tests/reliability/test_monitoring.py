@@ -61,6 +61,7 @@ async def test_metrics_count_episodes_and_calls_for_the_operator_alone(tmp_path,
     }
     assert {name: found[name] for name in expected} == expected
     assert found["tool_call_seconds_bucket", "0.05", "bash"] < 2
+    assert not [name for name, *_ in found if name.endswith("_created")]
     assert found["tool_call_seconds_sum", "bash"] > 0.06
 
 

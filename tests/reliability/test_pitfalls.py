@@ -1,5 +1,6 @@
 """Known ways in which task runners go wrong, where no one part's tests have them."""
 
+import re
 import tracemalloc
 
 import anyio
@@ -29,14 +30,17 @@ async def test_a_detached_process_holds_up_no_command(bash):
 
 async def test_a_character_split_between_reads_is_whole_and_one_split_by_the_cut_is_marked(bash):
     assert await bash(r"printf '\342\202'; sleep 0.1; printf '\254'") == "€"
-    cut = await bash("printf x; yes € | head -n 20000 | tr -d '\\n'")
-    assert (cut[:2], "€\ufffd\n[... 30,001 bytes cut" in cut) == ("x€", True)
+    cuts = [await bash(f"printf {start}; yes € | head -n 20000 | tr -d '\\n'") for start in ("x", "xa")]
+    assert all(cut.startswith(("x€", "xa€")) for cut in cuts)
+    assert any("€\ufffd\n[... " in cut for cut in cuts)
 
 
 async def test_a_flood_with_no_newline_is_never_held(bash):
     tracemalloc.start()
     try:
-        assert "199,970,000 bytes cut" in await bash("head -c 200000000 /dev/zero", timeout_seconds=200)
+        flood = await bash("head -c 200000000 /dev/zero", timeout_seconds=200)
+        omitted = re.search(r"([\d,]+) bytes cut", flood)[1]
+        assert int(omitted.replace(",", "")) + flood.count("\0") == 200_000_000
         assert tracemalloc.get_traced_memory()[1] < 20_000_000
     finally:
         tracemalloc.stop()

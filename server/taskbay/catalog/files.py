@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from taskbay.catalog import previews
-from taskbay.catalog.views import FileEntry, Files
-from taskbay.model import MAX_RESULT_BYTES, InputError, NotFoundError
-from taskbay_tools import windows
+from taskbay.catalog.views import FileEntry, Files, first_fitting
+from taskbay.model import InputError, NotFoundError
+from taskbay_tools import tokens, windows
 
 MAX_RAW_BYTES = 32 * 2**20
 
 
 def top_level(root: Path) -> list[str]:
-    names = sorted(_shown(child.name) + "/" * child.is_dir() for child in root.iterdir())
+    names = sorted(_shown(f"{child.name}/" if child.is_dir() else child.name) for child in root.iterdir())
     return names if len(names) <= 100 else [*names[:100], f"... {len(names) - 100} more: see list_task_files"]
 
 
@@ -23,12 +23,10 @@ def list_files(root: Path, path: str, offset: int, limit: int) -> Files:
         raise InputError("offset and limit must not be negative")
     root = root.resolve()
     found = list(_walk(root, _inside(root, path)))
-    files, room = [], MAX_RESULT_BYTES
-    for file in found[offset : offset + limit]:
-        name = _shown(file.relative_to(root).as_posix())
-        if (room := room - len(name.encode()) - 32) < 0:
-            break
-        files.append(FileEntry(path=name, size=file.stat().st_size))
+    files = first_fitting(
+        FileEntry(path=_shown(file.relative_to(root).as_posix()), size=file.stat().st_size)
+        for file in found[offset : offset + limit]
+    )
     end = offset + len(files)
     return Files(files=files, total=len(found), next_offset=end if end < len(found) else None)
 
@@ -40,9 +38,9 @@ def read_window(root: Path, path: str, offset: int, limit: int | None) -> str:
     file, size = _regular_file(root, path)
     most, is_csv = windows.window_size(limit), previews.is_csv(path)
     if previews.is_document(path) and size <= MAX_RAW_BYTES and not (is_csv and offset):
-        text = (previews.preview(path, file.read_bytes()) or "").encode(errors="replace")
+        text = (previews.preview(path, file.read_bytes()) or "").encode()
         # In a CSV file an offset counts the file's own bytes, so its preview is shown whole or not at all.
-        if not is_csv or 0 < len(text) <= most:
+        if not is_csv or (0 < len(text) <= most and tokens.fits(text)):
             return windows.render(path, text[offset : offset + most], offset, len(text))
     with file.open("rb") as stream:
         stream.seek(min(offset, size))

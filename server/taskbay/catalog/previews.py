@@ -1,9 +1,9 @@
 """Text previews of spreadsheets, documents, slides and PDFs."""
 
-import codecs
 import contextlib
 import csv
 import io
+import json
 import subprocess
 import sys
 from functools import lru_cache
@@ -57,8 +57,7 @@ def _document(suffix: str, data: bytes) -> str:
 
 
 def _csv(data: bytes) -> str:
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if wide else "utf-8-sig", errors="replace").read()
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
     delimiter = ","
     with contextlib.suppress(csv.Error):
         delimiter = csv.Sniffer().sniff(text[:2048], ",;\t|").delimiter

@@ -13,8 +13,9 @@ from typing import Any
 from pydantic import JsonValue
 from pydantic_core import to_json
 
-from taskbay.catalog.views import Column, Rows, Table, Tables
-from taskbay.model import MAX_RESULT_BYTES, InputError, NotFoundError, suggest
+from taskbay.catalog.views import PAGE_TOKENS, Column, Rows, Table, Tables, first_fitting
+from taskbay.model import InputError, NotFoundError, suggest
+from taskbay_tools import tokens
 from taskbay_tools.sql import connect, version
 
 DEFAULT_ROWS = 100
@@ -24,18 +25,14 @@ _SECONDS = 30
 _GLIMPSE_SECONDS = 0.003
 _TABLES = r"""SELECT name, type FROM sqlite_master
     WHERE type IN ('table', 'view') AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"""
-_Fit = Callable[[Iterable[Any], int], tuple[list[list[Any]], bool]]
+_Fit = Callable[[Iterable[Any], int], list[list[Any]]]
 
 
 def list_tables(databases: Mapping[str, Path], system: str | None, limit: int, offset: int) -> Tables:
     _check_page(limit, offset)
     names = [(owner, name) for owner, path in _chosen(databases, system).items() for name in _tables(path)]
-    tables, size = [], 0
-    for owner, name in names[offset : offset + limit]:
-        tables.append(_describe(owner, databases[owner], name))
-        size += len(tables[-1].model_dump_json())
-        if size > MAX_RESULT_BYTES * 0.8:
-            break
+    wanted = names[offset : offset + limit]
+    tables = first_fitting(_describe(owner, databases[owner], name) for owner, name in wanted)
     end = offset + len(tables)
     return Tables(tables=tables, total=len(names), next_offset=end if end < len(names) else None)
 
@@ -80,9 +77,9 @@ class OpenTable:
         sql = f"SELECT * FROM {_quoted(self._name)} LIMIT ? OFFSET ?"
         with closing(db.execute(sql, (min(limit, MAX_ROWS), offset))) as cursor:
             columns = [column[0] for column in cursor.description]
-            rows, is_cut = fit(cursor, MAX_RESULT_BYTES - 500 - len(to_json(columns)))
+            rows = fit(cursor, PAGE_TOKENS - tokens.estimate(to_json(columns)))
         notes = [f"A page has at most {MAX_ROWS} rows."] if limit > MAX_ROWS else []
-        if is_cut:
+        if len(rows) < min(limit, MAX_ROWS, self._total - offset):
             notes.append("The page was cut to fit the result size: go on from next_offset.")
         end = offset + len(rows)
         return Rows.model_construct(
@@ -94,39 +91,33 @@ class OpenTable:
         )
 
 
-def _fitting_short(cursor: Iterable[Any], room: int) -> tuple[list[list[Any]], bool]:
+def _fitting_short(cursor: Iterable[Any], room: int) -> list[list[Any]]:
     """As `_fitting`, where no cell can be long, so that one look at the whole page mostly does."""
     rows = list(map(list, cursor))
     text = to_json(rows, bytes_mode="hex")
-    if len(text) > room or b"Infinity" in text or bytes in set(map(type, chain.from_iterable(rows))):
+    if (
+        not tokens.fits(text, room)
+        or b"Infinity" in text
+        or bytes in set(map(type, chain.from_iterable(rows)))
+    ):
         return _fitting(rows, room)
-    return rows, False
+    return rows
 
 
-def _fitting(cursor: Iterable[Any], room: int) -> tuple[list[list[Any]], bool]:
-    """The first rows that fit, at least one, and whether any was left out."""
-    rows: list[list[Any]] = []
-    for row in cursor:
-        text = to_json(row, bytes_mode="hex")
-        if len(text) > _CELL_CHARACTERS or b"Infinity" in text or bytes in map(type, row):
-            row = [cell if cell is None or type(cell) is int else _cell(cell) for cell in row]
-            text = to_json(row)
-        room -= len(text) + 1
-        if room < 0 and rows:
-            return rows, True
-        rows.append(list(row))
-    return rows, False
+def _fitting(cursor: Iterable[Any], room: int) -> list[list[Any]]:
+    return first_fitting(([_cell(cell) for cell in row] for row in cursor), room)
 
 
-def _cell(cell: float | str | bytes) -> JsonValue:
+def _cell(cell: float | str | bytes | None) -> JsonValue:
     """JSON has no bytes and no infinity."""
-    if isinstance(cell, str):
-        if len(cell) <= _CELL_CHARACTERS:
-            return cell
+    if isinstance(cell, str) and len(cell) > _CELL_CHARACTERS:
         return f"{cell[:_CELL_CHARACTERS]}... [cut: {len(cell):,} characters; substr() in run_sql gets more]"
     if isinstance(cell, bytes):
-        return f"<BLOB of {len(cell):,} bytes: {cell[:32].hex()}{'...' * (len(cell) > 32)}>"
-    return cell if math.isfinite(cell) else "Infinity" if cell > 0 else "-Infinity"
+        ellipsis = "..." if len(cell) > 32 else ""
+        return f"<BLOB of {len(cell):,} bytes: {cell[:32].hex()}{ellipsis}>"
+    if isinstance(cell, float) and math.isinf(cell):
+        return "Infinity" if cell > 0 else "-Infinity"
+    return cell
 
 
 def _check_page(limit: int, offset: int) -> None:

@@ -1,10 +1,28 @@
 """What lookups return."""
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic_core import to_json
 
 from taskbay.model import BadRow, Frozen, HasTools, JsonObject, Limits, System
+from taskbay_tools import tokens
 
+ItemT = TypeVar("ItemT")
 FacetCounts = dict[str, dict[str, int]]
+# The rest of a result is for a page's totals and note.
+PAGE_TOKENS = tokens.MAX_TOKENS - 200
+
+
+def first_fitting(items: Iterable[ItemT], room: int = PAGE_TOKENS) -> list[ItemT]:
+    """The first items that fit `room` tokens, and at least one, so that paging always gets on."""
+    page: list[ItemT] = []
+    for item in items:
+        room -= tokens.estimate(to_json(item)) + 2  # Its comma, and what rounding took.
+        if room < 0 and page:
+            break
+        page.append(item)
+    return page
 
 
 class TasksetView(Frozen):

@@ -18,7 +18,7 @@ from taskbay.model import InputError
 from taskbay.surfaces.access import Access
 from taskbay.surfaces.agent import agent_server
 from taskbay.surfaces.operator import operator_server
-from taskbay.surfaces.stdio import Wire
+from taskbay.surfaces.stdio import Stdio
 
 log = logging.getLogger(__name__)
 _DEFAULTS = Capacity()
@@ -69,13 +69,13 @@ async def serve(
 
 
 async def _serve_stdio(sources: Sources, room: dict[str, Any], task: str | None) -> int:
-    wire = Wire()
+    stdio = Stdio()
     async with sources.open(quiet=True, **room) as bay:
         if task is None:
-            await wire.serve(operator_server(bay))
+            await stdio.serve(operator_server(bay))
             return 0
         episode = await _start(bay, task)
-        await wire.serve(agent_server(bay, episode))
+        await stdio.serve(agent_server(bay, episode))
         view = await bay.end_episode(episode)
     outcome = view.status if view.reward is None else f"reward {reward_text(view.reward)}"
     note(f"{view.task}, episode {episode}: {outcome}" + (f" ({view.reason})" if view.reason else ""))
@@ -100,8 +100,12 @@ async def _serve_http(
         raise InputError(f"--http takes [HOST:]PORT, such as 8000 or 0.0.0.0:8000, and not {address!r}")
     access = Access(host, token, allowed_hosts)
     with http.listen(host, int(port)) as listener:
-        async with sources.open(quiet=True, **room) as bay, http.serving(bay, listener, access) as base:
-            url, told = base + http.OPERATOR_PATH, token if tells_token else None
+        async with (
+            sources.open(quiet=True, **room) as bay,
+            http.serving(bay, listener, access, prompt_tool=True) as base,
+        ):
+            url = base + http.OPERATOR_PATH
+            told = token if tells_token else None
             ready = {"url": url, "token": told}
             greeting = [
                 f"MCP:      {url}\nExplorer: {base}/{f'?token={told}' if told else ''}",
@@ -124,7 +128,9 @@ async def _serve_http(
 def _chosen_token() -> str | None:
     # Taken out of the environment, so that no process that we start inherits it.
     token = os.environ.pop("TASKBAY_TOKEN", None)
-    if token is not None and not (token.isascii() and token.isprintable() and token == token.strip() != ""):
+    if token is not None and not (
+        token.isascii() and token.isprintable() and token and token == token.strip()
+    ):
         raise InputError("TASKBAY_TOKEN must be printable ASCII, not empty, with no space at either end")
     return token
 

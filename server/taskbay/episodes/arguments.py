@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
+from functools import cache
 from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError
 
 from taskbay.episodes.values import excess
-from taskbay.model import Frozen, InputError, JsonObject, explain
+from taskbay.model import Frozen, InputError, JsonObject, ToolSpec, explain
 
 MAX_NAME_CHARACTERS = 4096
 
@@ -27,8 +28,13 @@ class Arguments(Frozen):
             guess = f"Did you mean {nearest[0]!r}? " if nearest else ""
             known = ", ".join(cls.model_fields) or "none"
             raise InputError(f"unknown argument {name[:100]!r}. {guess}The arguments are: {known}.")
+        # A client in OpenAI's strict mode sends null for each argument that its model leaves out.
+        fields = cls.model_fields
+        present = {
+            name: value for name, value in given.items() if value is not None or fields[name].is_required()
+        }
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(present)
         except ValidationError as error:
             raise InputError(f"bad argument {explain(error)}") from error
 
@@ -37,11 +43,14 @@ class Arguments(Frozen):
         return " ".join((cls.__doc__ or "").split())
 
     @classmethod
-    def input_schema(cls) -> JsonObject:
+    @cache
+    def spec(cls, name: str) -> ToolSpec:
         full = cls.model_json_schema()
         properties: JsonObject = {name: _plain(field) for name, field in full["properties"].items()}
-        required = {"required": full["required"]} if "required" in full else {}
-        return {"type": "object", "properties": properties, **required}
+        schema: JsonObject = {"type": "object", "properties": properties}
+        if "required" in full:
+            schema["required"] = full["required"]
+        return ToolSpec(name=name, description=cls.description(), input_schema=schema)
 
 
 def _plain(field: dict[str, Any]) -> JsonObject:

@@ -16,8 +16,9 @@ from taskbay.episodes.views import Step
 from taskbay.grading.faults import Fault
 from taskbay.grading.machine import disk_fault
 from taskbay.grading.outcomes import error_files
-from taskbay.model import MAX_RESULT_BYTES, ToolError, clip, describe, sole_cause
+from taskbay.model import ToolError, describe, sole_cause
 from taskbay.sandboxes.base import SandboxLostError
+from taskbay_tools import tokens
 
 MAX_CONCURRENT_CALLS = 64
 # So that no agent can fill the store's disk. Later calls still work, but their texts are not kept.
@@ -128,7 +129,8 @@ class Calls:
                 on_loss(message)
                 message += ". The episode is over."
             await self._notice_full_disk(message)
-            raise ToolError(clip(message, MAX_RESULT_BYTES, "ask for less")) from None
+            # The extra room keeps whole an error that quotes a command's output.
+            raise ToolError(tokens.clip(message, "ask for less", tokens.MAX_TOKENS + 300)) from None
         await self._notice_full_disk(result)
         return result
 

@@ -3,22 +3,19 @@
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Annotated, Any
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
 import anyio
 from pydantic import Field
 
 from taskbay.adapters.base import Session
 from taskbay.episodes.arguments import Arguments
+from taskbay.episodes.nulls import without_unset
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import MAX_RESULT_BYTES, InputError, System, ToolError, ToolSpec, clip, suggest
-from taskbay.sandboxes.base import (
-    Sandbox,
-    SandboxFileError,
-    SandboxFileMissingError,
-)
-from taskbay_tools import windows
+from taskbay.model import InputError, System, ToolError, ToolSpec, suggest
+from taskbay.sandboxes.base import Result, Sandbox, SandboxFileError, SandboxFileMissingError
+from taskbay_tools import tokens, windows
 from taskbay_tools.edit import EditError, replace_once
 
 MAX_TEXT_CHARACTERS = 16 * 2**20
@@ -26,7 +23,6 @@ MAX_COMMAND_CHARACTERS = 2**20
 BASH_SECONDS = 50
 MAX_BASH_SECONDS = 24 * 3600
 MAX_EDIT_BYTES = 64 * 2**20
-# Logs and numbers take more tokens a byte than code does.
 _OUTPUT_BYTES = 30_000
 
 Text = Annotated[str, Field(max_length=MAX_TEXT_CHARACTERS)]
@@ -52,10 +48,8 @@ class Workbench:
         """A system's tool may be called under its own name."""
         if tool in self._system_tools:
             system, spec = self._system_tools[tool]
-            tool, arguments = (
-                "call_system",
-                {"system": system, "tool": spec.name, "arguments": dict(arguments)},
-            )
+            tool = "call_system"
+            arguments = {"system": system, "tool": spec.name, "arguments": dict(arguments)}
         if tool not in self._names:
             known = [name for name in [*self._names, *self._system_tools] if name != "call_system"]
             raise ToolError(f"this task has no tool {tool[:100]!r}. {suggest(tool[:100], known)}")
@@ -67,6 +61,10 @@ class Workbench:
 
 
 class WorkTool(Arguments):
+    read_only: ClassVar[bool] = False
+    operator_note: ClassVar[str] = ""
+    """Ends the description that the operator gets."""
+
     async def perform(self, bench: Workbench) -> str:
         raise ToolError("only the episode itself can take a submission")
 
@@ -82,6 +80,8 @@ class Bash(WorkTool):
         if "\0" in self.command:
             raise ToolError("a command cannot hold a NUL character; printf '\\0' writes one")
         result = await bench.sandbox.run(self.command, timeout=self.timeout_seconds, max_output=_OUTPUT_BYTES)
+        size = len(result.head) + len(result.tail)
+        result = _ends(result, tokens.fitting_size(size, lambda size: _ends(result, size).text))
         output = result.text
         if result.omitted:
             output = _footed(output, "[output cut: send it to a file, then use grep, tail or read_file]")
@@ -101,6 +101,7 @@ class Bash(WorkTool):
 class ReadFile(WorkTool):
     """Read a text file. A long one comes in windows, each ending with the offset of the next."""
 
+    read_only = True
     path: FilePath
     offset: int = Field(0, ge=0, lt=2**62, description="In bytes.")
     limit: int | None = Field(None, ge=1, description="In bytes.")
@@ -155,10 +156,11 @@ class RunSql(WorkTool):
     """Run one read-only SQLite statement on the task's database and see its first rows.
     Use it to look at the data and try a query; give the final query to submit."""
 
+    read_only = True
     sql: str = Field(max_length=MAX_COMMAND_CHARACTERS)
 
     async def perform(self, bench: Workbench) -> str:
-        return clip(await bench.session.run_sql(self.sql), MAX_RESULT_BYTES, "select less")
+        return tokens.clip(await bench.session.run_sql(self.sql), "select less")
 
 
 class CallSystem(WorkTool):
@@ -169,21 +171,30 @@ class CallSystem(WorkTool):
     arguments: dict[str, Any] = {}
 
     async def perform(self, bench: Workbench) -> str:
-        systems = {system.name: [tool.name for tool in system.tools] for system in bench.session.systems}
+        systems = {
+            system.name: {tool.name: tool for tool in system.tools} for system in bench.session.systems
+        }
         if self.system not in systems:
             raise ToolError(f"no system {self.system!r}. {suggest(self.system, systems)}")
         if self.tool not in (tools := systems[self.system]):
             raise ToolError(f"{self.system} has no tool {self.tool!r}. {suggest(self.tool, tools)}")
-        result = await bench.session.call_system(self.system, self.tool, self.arguments)
-        return clip(result, MAX_RESULT_BYTES, "ask for less")
+        arguments = without_unset(self.arguments, tools[self.tool].input_schema)
+        return tokens.clip(await bench.session.call_system(self.system, self.tool, arguments), "ask for less")
 
 
 class Submit(WorkTool):
     """Hand in your work for grading, once it is finished: nothing can be changed afterwards."""
 
+    operator_note = "Gives the reward; if status is `grading`, wait with get_episode."
     answer: Text | None = Field(
         None, description="The final query or text. Optional where the files in the sandbox are graded."
     )
+
+
+class GetTaskPrompt(Arguments):
+    """Read the task that you are to work on now, in full. This is not counted as a step."""
+
+    offset: int = Field(0, ge=0, description="In bytes, to read on in a very long one.")
 
 
 WORK_TOOLS: dict[str, type[WorkTool]] = {
@@ -199,7 +210,7 @@ WORK_TOOLS: dict[str, type[WorkTool]] = {
 
 def agent_tools(episode: EpisodeView) -> list[ToolSpec]:
     """The tools that fit the task, with each system's tools in place of `call_system`."""
-    own = [_spec(name) for name in episode.tools if name != "call_system"]
+    own = [WORK_TOOLS[name].spec(name) for name in episode.tools if name != "call_system"]
     relayed = system_tools(episode.systems).items()
     return [*own, *(spec.model_copy(update={"name": name}) for name, (_, spec) in relayed)]
 
@@ -215,10 +226,13 @@ def system_tools(systems: Sequence[System]) -> dict[str, tuple[str, ToolSpec]]:
     return named
 
 
-@cache
-def _spec(name: str) -> ToolSpec:
-    arguments = WORK_TOOLS[name]
-    return ToolSpec(name=name, description=arguments.description(), input_schema=arguments.input_schema())
+def _ends(result: Result, size: int) -> Result:
+    """`result` with at most `size` bytes of output: its start and its end."""
+    kept, half = result.head + result.tail, size // 2
+    if size >= len(kept):
+        return result
+    omitted = result.omitted + len(kept) - 2 * half
+    return replace(result, head=kept[:half], tail=kept[len(kept) - half :], omitted=omitted)
 
 
 async def _write(sandbox: Sandbox, path: str, data: bytes) -> None:

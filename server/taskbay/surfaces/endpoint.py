@@ -11,7 +11,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from taskbay.surfaces.cancellation import Cancellations
 from taskbay.surfaces.disconnects import cancels_by_disconnect, until_disconnect
-from taskbay.surfaces.toolbox import MAX_MESSAGE_BYTES, too_large
+from taskbay.surfaces.messages import MAX_MESSAGE_BYTES, is_too_large, refusal
 
 
 class Endpoint:
@@ -22,10 +22,7 @@ class Endpoint:
         server.middleware.insert(0, self._cancellations.guard)
         self._plain, self._streaming = (
             StreamableHTTPSessionManager(
-                server,
-                stateless=True,
-                json_response=as_json,
-                max_request_body_size=MAX_MESSAGE_BYTES,
+                server, stateless=True, json_response=as_json, max_request_body_size=MAX_MESSAGE_BYTES
             )
             for as_json in (True, False)
         )
@@ -37,16 +34,16 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         body, more = bytearray(), True
-        while more:
+        while more and len(body) <= MAX_MESSAGE_BYTES:
             message = await receive()
             if message["type"] != "http.request":
                 return
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            if len(body) > MAX_MESSAGE_BYTES:
-                refusal = JSONResponse(too_large(None).model_dump(by_alias=True, exclude_unset=True), 413)
-                await refusal(scope, receive, send)
-                return
+        if is_too_large(body):
+            response = JSONResponse(refusal(body).model_dump(by_alias=True, exclude_unset=True), 413)
+            await response(scope, receive, send)
+            return
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def replay() -> Message:

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from taskbay.bay import Bay
 from taskbay.model import InputError
+from taskbay.surfaces import connections
 from taskbay.surfaces.access import Access, bearer
 from taskbay.surfaces.agent import agent_server
 from taskbay.surfaces.endpoint import Endpoint
@@ -28,10 +29,10 @@ _KEEP_ALIVE_SECONDS = 620
 
 
 class App:
-    def __init__(self, bay: Bay, access: Access) -> None:
+    def __init__(self, bay: Bay, access: Access, prompt_tool: bool) -> None:
         self._access = access
         self._monitor = Monitor(bay)
-        servers = operator_server(bay, self._agent_access), agent_server(bay, _episode_of)
+        servers = operator_server(bay, self._agent_access), agent_server(bay, _episode_of, prompt_tool)
         for server in servers:
             server.middleware.append(self._monitor.time_call)
         self.operator, self.agent = map(Endpoint, servers)
@@ -99,9 +100,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @asynccontextmanager
-async def serving(bay: Bay, listener: socket.socket, access: Access) -> AsyncIterator[str]:
-    """Serves until the block is left, and gives the base URL."""
-    app = App(bay, access)
+async def serving(
+    bay: Bay, listener: socket.socket, access: Access, *, prompt_tool: bool = False
+) -> AsyncIterator[str]:
+    """Serves until the block is left, and gives the base URL. `prompt_tool` is as in `agent_server`."""
+    app = App(bay, access, prompt_tool)
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -110,21 +113,26 @@ async def serving(bay: Bay, listener: socket.socket, access: Access) -> AsyncIte
         log_config=None,
         access_log=False,
         server_header=False,
-        backlog=4096,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=1,
     )
-    server = _Server(config)
+    server, accepting = _Server(config), anyio.CancelScope()
 
     async def serve() -> None:
         with anyio.CancelScope(shield=True):
-            await server.serve([listener])
+            await server.serve(sockets=[])
+
+    async def accept() -> None:
+        with accepting, listener:
+            await connections.accept(listener, server)
 
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     async with app.operator.running(), app.agent.running(), anyio.create_task_group() as group:
         group.start_soon(serve)
+        group.start_soon(accept)
         try:
             yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         finally:
+            accepting.cancel()
             server.should_exit = True

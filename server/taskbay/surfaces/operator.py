@@ -12,16 +12,18 @@ import mcp_types as types
 from mcp.extensions.skills.server import Skills
 from mcp.server import Server, apply_extensions
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from taskbay.bay import Bay
 from taskbay.catalog import views
 from taskbay.episodes.arguments import Arguments
 from taskbay.episodes.tools import WORK_TOOLS, Submit
 from taskbay.episodes.views import EpisodePage, EpisodeView, Step
-from taskbay.model import MAX_RESULT_BYTES, InfraError, InputError, clip, suggest
+from taskbay.model import InfraError, InputError, clip, suggest
 from taskbay.surfaces import operator_tools as tools
 from taskbay.surfaces import prompts, resources, toolbox
 from taskbay.surfaces.toolbox import PATIENCE_SECONDS, Context, Reply, structured_result
+from taskbay_tools import tokens
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 AgentAccess = Callable[[Context, str], Mapping[str, str]]
@@ -55,10 +57,10 @@ _TOOLS = {
     "read_table": _Tool(tools.ReadTable, views.Rows),
     "start_episode": _Tool(tools.StartEpisode, tools.Started, read_only=False),
     "get_episode": _Tool(tools.GetEpisode, tools.Transcript),
-    "end_episode": _Tool(tools.EndEpisode, tools.Verdict, read_only=False),
-    "regrade": _Tool(tools.Regrade, tools.Verdict, read_only=False),
+    "end_episode": _Tool(tools.EndEpisode, tools.EpisodeOutcome, read_only=False),
+    "regrade": _Tool(tools.Regrade, tools.EpisodeOutcome, read_only=False),
     "list_episodes": _Tool(tools.ListEpisodes, EpisodePage),
-    "grade": _Tool(tools.Grade, tools.Verdict, read_only=False),
+    "grade": _Tool(tools.Grade, tools.EpisodeOutcome, read_only=False),
 }
 TOOL_NAMES = (*_TOOLS, *WORK_TOOLS)
 
@@ -95,9 +97,7 @@ def skills_folder() -> Path:
 def tool_list() -> list[types.Tool]:
     return [
         types.Tool(
-            name=name,
-            description=tool.arguments.description(),
-            input_schema=tool.arguments.input_schema(),
+            **tool.arguments.spec(name).model_dump(),
             output_schema=tool.result and toolbox.output_schema(tool.result),
             annotations=types.ToolAnnotations(read_only_hint=True) if tool.read_only else None,
         )
@@ -108,10 +108,10 @@ def tool_list() -> list[types.Tool]:
 @cache
 def _work_tool(name: str) -> _Tool:
     """The agent's tool, with `episode` as its first argument."""
-    agents = WORK_TOOLS[name]
-    more = " Gives the reward; if status is `grading`, wait with get_episode." * (name == "submit")
-    arguments = type(name, (agents, tools.OfEpisode), {"__doc__": agents.description() + more})
-    return _Tool(arguments, tools.Submitted if name == "submit" else None, name in ("read_file", "run_sql"))
+    tool = WORK_TOOLS[name]
+    description = f"{tool.description()} {tool.operator_note}"
+    arguments = type(name, (tool, tools.OfEpisode), {"__doc__": description})
+    return _Tool(arguments, tools.Submitted if tool is Submit else None, tool.read_only)
 
 
 class _Call:
@@ -158,7 +158,7 @@ class _Call:
 
     async def get_grading(self, task: str) -> Reply:
         remedy = f"the whole is the resource {resources.task_uri(task)}/grading"
-        return clip(await self._bay.get_grading(task), MAX_RESULT_BYTES, remedy)
+        return tokens.clip(await self._bay.get_grading(task), remedy)
 
     async def read_task_file(self, task: str, path: str, offset: int, limit: int | None) -> Reply:
         text = await self._bay.read_task_file(task, path, offset, limit)
@@ -197,17 +197,17 @@ class _Call:
         return structured_result(await _shrinking(len(steps), transcript), remedy)
 
     async def end_episode(self, episode: str, wait_seconds: float | None) -> Reply:
-        return _verdict(await self._bay.end_episode(episode, wait_seconds=self._patience(wait_seconds)))
+        return _outcome(await self._bay.end_episode(episode, wait_seconds=self._patience(wait_seconds)))
 
     async def regrade(self, episode: str, wait_seconds: float | None) -> Reply:
-        return _verdict(await self._bay.regrade(episode, wait_seconds=self._patience(wait_seconds)))
+        return _outcome(await self._bay.regrade(episode, wait_seconds=self._patience(wait_seconds)))
 
     async def list_episodes(self, limit: int, **wanted: Any) -> Reply:
         return await _shrinking(limit, lambda most: self._bay.list_episodes(limit=most, **wanted))
 
     async def grade(self, task: str, answer: str) -> Reply:
         episode = (await self._bay.grade(task, answer, wait_seconds=0)).episode
-        return _verdict(await self._bay.view_episode(episode, self._patience()))
+        return _outcome(await self._bay.view_episode(episode, self._patience()))
 
     def _patience(self, asked: float | None = None) -> float:
         left = max(0, self._deadline - anyio.current_time())
@@ -217,8 +217,10 @@ class _Call:
 async def _shrinking(limit: int, page: Callable[[int], Awaitable[ModelT]]) -> ModelT:
     """The longest page that fits a result, so that its cursor stays true."""
     limit = min(limit, _MOST_LISTED)
-    while not toolbox.fits(found := await page(limit)) and limit > 1:
+    found = await page(limit)
+    while not tokens.fits(to_json(found)) and limit > 1:
         limit = limit * 2 // 3
+        found = await page(limit)
     return found
 
 
@@ -227,8 +229,8 @@ def _excerpt(model: type[ModelT], view: EpisodeView, **given: Any) -> ModelT:
     return model.model_construct(**shared | given)
 
 
-def _verdict(view: EpisodeView) -> Reply:
-    return structured_result(_excerpt(tools.Verdict, view), resources.whole_episode(view.episode))
+def _outcome(view: EpisodeView) -> Reply:
+    return structured_result(_excerpt(tools.EpisodeOutcome, view), resources.whole_episode(view.episode))
 
 
 def _abridged(step: Step, remedy: str) -> Step:

@@ -1,6 +1,6 @@
 """The operator's tools as a client sees them: descriptions, arguments and results."""
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from taskbay.catalog.tables import DEFAULT_ROWS
 from taskbay.episodes.arguments import Arguments
@@ -25,6 +25,13 @@ class OfEpisode(Arguments):
 class _Filtered(_Lenient):
     taskset: str | None = None
     filters: dict[str, str | list[str]] = Field({}, description="Facet name to a value or a list of values.")
+
+    @field_validator("filters", mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {facet: wanted for facet, wanted in given.items() if wanted is not None}
 
 
 class ListTasksets(Arguments):
@@ -66,7 +73,7 @@ class ListTaskFiles(OfTask):
 
 class ReadTaskFile(OfTask):
     """Read a workspace file with no episode: text, a document's text, or an image. offset and limit
-    count bytes, up to 200 KB a call."""
+    count bytes, up to 50 KB a call."""
 
     path: str
     offset: int = 0
@@ -115,7 +122,7 @@ class EndEpisode(_Waiting):
 
 
 class Regrade(_Waiting):
-    """Grade an `unscored` episode's stored submission again, once the cause is mended. A score is final."""
+    """Grade an `unscored` episode's stored submission again, once the cause is fixed. A score is final."""
 
 
 class ListEpisodes(_Lenient):
@@ -136,7 +143,7 @@ class Grade(Arguments):
     answer: Text
 
 
-class Verdict(Frozen):
+class EpisodeOutcome(Frozen):
     episode: str
     status: Status
     reward: float | None
@@ -144,7 +151,7 @@ class Verdict(Frozen):
     info: JsonObject
 
 
-class Submitted(Verdict):
+class Submitted(EpisodeOutcome):
     prompt: str | None = None
     """The next step's, if the task goes on."""
 
@@ -163,7 +170,7 @@ class Started(Frozen):
     agent_token: str | None = None
 
 
-class Transcript(Verdict):
+class Transcript(EpisodeOutcome):
     task: str
     prompt: str | None
     """While there is work to do."""

@@ -4,9 +4,7 @@ The SDK's own streams cross to a thread three times a call, and its reader canno
 server would not stop on a signal. These wait on the event loop instead.
 """
 
-import json
 import os
-import re
 import select
 import sys
 from collections.abc import AsyncIterator
@@ -17,18 +15,12 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
 
-from taskbay.surfaces.toolbox import MAX_MESSAGE_BYTES, too_large
+from taskbay.surfaces.messages import END_BYTES, MAX_MESSAGE_BYTES, is_too_large, refusal
 
 _IS_POSIX = sys.platform != "win32"
-# Of a message that is too large only the ends are kept. Its id comes either before its params or after them.
-_END_BYTES = 512
-_ID = rb'"id"\s*:\s*(-?[1-9]\d*|0|"[ !#-\[\]-~]*")\s*'
-_OTHER = rb'"(?:jsonrpc|method)"\s*:\s*"[^"]*"\s*'
-_LEADING_ID = re.compile(rb"\s*\{\s*(?:%b,\s*)*%b," % (_OTHER, _ID))
-_TRAILING_ID = re.compile(rb",\s*%b(?:,\s*%b)*\}\s*\Z" % (_ID, _OTHER))
 
 
-class Wire:
+class Stdio:
     """Takes descriptors 0 and 1 for the protocol. From then on, whatever is printed goes to stderr."""
 
     def __init__(self) -> None:
@@ -50,18 +42,15 @@ class Wire:
             *ends, rest = chunk.split(b"\n")
             for end in ends:
                 line += end
-                if is_cut or len(line) > MAX_MESSAGE_BYTES:
-                    await self._refuse(line)
-                elif not line.isspace() and line:
+                if is_cut or is_too_large(line):
+                    await self._outgoing.send(SessionMessage(refusal(line)))
+                elif line and not line.isspace():
                     yield line.decode(errors="replace")
                 line, is_cut = bytearray(), False
             line += rest
-            if is_cut := is_cut or len(line) > MAX_MESSAGE_BYTES:
-                del line[_END_BYTES:-_END_BYTES]
-
-    async def _refuse(self, line: bytearray) -> None:
-        found = _LEADING_ID.match(line[:_END_BYTES]) or _TRAILING_ID.search(line[-_END_BYTES:])
-        await self._outgoing.send(SessionMessage(too_large(json.loads(found[1]) if found else None)))
+            if is_cut or len(line) > MAX_MESSAGE_BYTES:
+                del line[END_BYTES:-END_BYTES]
+                is_cut = True
 
     async def write(self, text: str) -> None:
         rest = memoryview(text.encode())
@@ -70,9 +59,8 @@ class Wire:
             while rest and _IS_POSIX and select.select([], [self._output], [], 0)[1]:
                 rest = rest[os.write(self._output, rest[: select.PIPE_BUF]) :]
             while rest:
-                rest = rest[
-                    await anyio.to_thread.run_sync(os.write, self._output, rest, abandon_on_cancel=True) :
-                ]
+                written = await anyio.to_thread.run_sync(os.write, self._output, rest, abandon_on_cancel=True)
+                rest = rest[written:]
         except ConnectionError:
             return  # The client has gone, which the reader is about to find too.
 

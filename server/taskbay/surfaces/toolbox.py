@@ -1,9 +1,8 @@
 """What both MCP servers share: running a tool, and turning what it gives into a bounded result."""
 
-import json
 from collections.abc import Awaitable, Callable
 from importlib.metadata import version
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import anyio
@@ -14,13 +13,15 @@ from pydantic import BaseModel
 from pydantic_core import to_json
 
 from taskbay.model import MAX_RESULT_BYTES, JsonObject, ToolError, clip, describe, printable
+from taskbay_tools import tokens
 
 Context = ServerRequestContext[Any, Any]
 Reply = str | BaseModel | types.CallToolResult
 # Many clients give up on a call after 60 s.
 PATIENCE_SECONDS = 44
-MAX_MESSAGE_BYTES = 64 * 2**20
 _HEARTBEAT_SECONDS = 5
+# Tools cut their own texts, and add a footer. This leaves that whole.
+_MAX_TEXT_TOKENS = tokens.MAX_TOKENS + 500
 
 
 def new_server(name: str, **handlers: Any) -> Server[Any]:
@@ -42,26 +43,19 @@ async def respond(context: Context, work: Callable[[], Awaitable[Reply]]) -> typ
     return result
 
 
-def too_large(request_id: types.RequestId | None) -> types.JSONRPCError:
-    advice = f"A message has at most {MAX_MESSAGE_BYTES:,} bytes. Send a large file in parts."
-    error = types.ErrorData(code=types.INVALID_REQUEST, message=advice)
-    return types.JSONRPCError(jsonrpc="2.0", id=request_id, error=error)
-
-
 def text_result(text: str, *, is_error: bool = False) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(text=printable(text))], is_error=is_error)
+    text = tokens.clip(printable(text), "ask for less", _MAX_TEXT_TOKENS)
+    return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_error)
 
 
 def structured_result(value: BaseModel, remedy: str = "ask for less") -> types.CallToolResult:
-    fields = value.model_dump(mode="json")
-    if len(text := to_json(fields)) > MAX_RESULT_BYTES:
-        fields = _fitted(fields, remedy)
-        text = to_json(fields)
+    """Cuts the longest texts and collections, as little as will do."""
+    fields = whole = value.model_dump(mode="json")
+    room = MAX_RESULT_BYTES
+    while not tokens.fits(text := to_json(fields)) and room:
+        room = room * 7 // 8
+        fields = {name: _cut(field, room, remedy) for name, field in whole.items()}
     return types.CallToolResult(content=[types.TextContent(text=text.decode())], structured_content=fields)
-
-
-def fits(value: BaseModel) -> bool:
-    return len(to_json(value)) <= MAX_RESULT_BYTES
 
 
 def output_schema(model: type[BaseModel]) -> JsonObject:
@@ -80,10 +74,7 @@ async def _outcome(work: Callable[[], Awaitable[Reply]]) -> types.CallToolResult
             return text_result(reply)
         return reply if isinstance(reply, types.CallToolResult) else structured_result(reply)
     except Exception as error:
-        message = clip(
-            str(ToolError(describe(error))), MAX_RESULT_BYTES + 1000, "the rest is of the same kind"
-        )
-        return text_result(message, is_error=True)
+        return text_result(str(ToolError(describe(error))), is_error=True)
 
 
 async def _beat(context: Context) -> None:
@@ -92,24 +83,16 @@ async def _beat(context: Context) -> None:
         await context.session.report_progress(seconds, None, f"working for {seconds} s")
 
 
-def _fitted(fields: dict[str, Any], remedy: str) -> dict[str, Any]:
-    """Cuts the longest texts and collections, as little as will do."""
-    room = MAX_RESULT_BYTES
-    while True:
-        cut = {name: _cut(value, room, remedy) for name, value in fields.items()}
-        if room < 200 or len(json.dumps(cut, ensure_ascii=False).encode()) <= MAX_RESULT_BYTES:
-            return cut
-        room = room * 7 // 8
-
-
 def _cut(value: Any, room: int, remedy: str) -> Any:
-    most = max(room // 50, 30)
+    """Texts keep `room` bytes. Ids, statuses and a record's 30 fields are the last to go."""
     if isinstance(value, str):
-        return clip(value, room, remedy)
+        return clip(value, max(room, 100), remedy)
+    if not isinstance(value, (list, dict)):
+        return value
+    most = max(room // 50, min(room // 4, 30))
+    note = f"{len(value) - most} more; {remedy}"
     if isinstance(value, list):
-        rest = [f"[cut: {len(value) - most} more; {remedy}]"] * (len(value) > most)
-        return [*(_cut(item, room, remedy) for item in value[:most]), *rest]
-    if isinstance(value, dict):
-        more = {"[cut]": f"{len(value) - most} more; {remedy}"} if len(value) > most else {}
-        return {name: _cut(item, room, remedy) for name, item in list(value.items())[:most]} | more
-    return value
+        items = [_cut(item, room, remedy) for item in value[:most]]
+        return items if len(value) <= most else [*items, f"[cut: {note}]"]
+    kept = {_cut(name, room, remedy): _cut(value[name], room, remedy) for name in islice(value, most)}
+    return kept if len(value) <= most else {**kept, "[cut]": note}

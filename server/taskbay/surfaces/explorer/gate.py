@@ -28,14 +28,13 @@ class Gate:
             response = RedirectResponse("/", 303)
             response.delete_cookie(_cookie(request))
             return response
-        token = (
-            await _posted_token(request) if request.method == "POST" else request.query_params.get("token")
-        )
+        token = request.query_params.get("token")
+        if request.method == "POST":
+            token = await _posted_token(request)
         if token is not None:
             return self._sign_in(request) if self._access.is_operator(token.strip()) else _form(refused=True)
-        if self.has_session(request) or self._access.is_operator(
-            bearer(request.headers.get("authorization", ""))
-        ):
+        header_token = bearer(request.headers.get("authorization", ""))
+        if self.has_session(request) or self._access.is_operator(header_token):
             return None
         return _form(refused=False)
 
@@ -63,7 +62,8 @@ def _form(*, refused: bool) -> Page:
 async def _posted_token(request: Request) -> str | None:
     body = b""
     async for chunk in request.stream():
-        if len(body := body + chunk) > _MAX_FORM_BYTES:
+        body += chunk
+        if len(body) > _MAX_FORM_BYTES:
             return None
     tokens = parse_qs(body.decode(errors="replace"), keep_blank_values=True).get("token")
     return tokens[0] if tokens else None

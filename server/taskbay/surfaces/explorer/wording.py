@@ -9,7 +9,7 @@ _UNITS = [(86400, "d"), (3600, "h"), (60, "min")]
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def reward(value: float) -> str:

@@ -80,10 +80,8 @@ async def random_task(bay: Bay, query: QueryParams) -> Response:
 
 async def _taskset_counts(bay: Bay, words: str) -> dict[str, int]:
     return {
-        view.name: (await bay.search_tasks(words, view.name, limit=0, facet_values=0)).total
-        if words
-        else view.count
-        for view in (await bay.list_tasksets(facet_values=0)).tasksets
+        name: (await bay.search_tasks(words, name, limit=0, facet_values=0)).total
+        for name in bay.taskset_names
     }
 
 

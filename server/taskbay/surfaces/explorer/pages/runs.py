@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from anyio import Lock, to_thread
+from cachetools import LRUCache
 from starlette.datastructures import QueryParams
 
 from taskbay.bay import Bay
@@ -36,7 +37,7 @@ class RunPages:
     """Keeps the reports that it has made, each until its run changes, and the outcomes that it read last."""
 
     def __init__(self) -> None:
-        self._reports: dict[str, tuple[RunCard, Report]] = {}
+        self._reports: LRUCache[str, tuple[RunCard, Report]] = LRUCache(_KEPT_REPORTS)
         self._last_read: tuple[RunCard, Outcomes] | None = None
         self._long_read = Lock()
 
@@ -82,8 +83,6 @@ class RunPages:
     async def _report(self, bay: Bay, card: RunCard) -> Report:
         report = await to_thread.run_sync(_make_report, await self._outcomes(bay, card))
         self._reports[card.name] = card, report
-        if len(self._reports) > _KEPT_REPORTS:
-            del self._reports[next(iter(self._reports))]
         return report
 
     async def _outcomes(self, bay: Bay, card: RunCard) -> Outcomes:

@@ -46,11 +46,11 @@ async def file(bay: Bay, query: QueryParams) -> Page:
     except InputError as error:
         await bay.read_task_bytes(ref, path)  # The page is still of use if the file can be downloaded.
         text, problem = "", str(error)
-    footer = _WINDOW_FOOTER.search(text)
-    window = {"text": text[: footer.start()] if footer else text, "next_offset": footer and footer[1]}
-    return await _tab(
-        bay, query, "file", path=path, offset=offset, problem=problem, is_image=is_image(path), **window
-    )
+    next_offset = None
+    if footer := _WINDOW_FOOTER.search(text):
+        text, next_offset = text[: footer.start()], footer[1]
+    window = {"text": text, "offset": offset, "next_offset": next_offset}
+    return await _tab(bay, query, "file", path=path, problem=problem, is_image=is_image(path), **window)
 
 
 async def raw_file(bay: Bay, query: QueryParams) -> Response:

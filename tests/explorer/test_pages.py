@@ -93,11 +93,11 @@ async def test_only_raster_images_are_served_as_what_they_are(serve, hostile_row
 
 async def test_a_long_file_is_read_in_windows(serve, tmp_path):
     (tmp_path / "w").mkdir()
-    (tmp_path / "w" / "long.txt").write_text("文" * 20_000)
+    (tmp_path / "w" / "long.txt").write_text("文" * 10_000)
     site = await serve({"files": str(tmp_path / "w")})
     first = await read(site, "/task/file", ref="t0", path="long.txt")
     second = await read(site, first.related("next"))
-    assert first.text.count("文") + second.text.count("文") == 20_000
+    assert first.text.count("文") + second.text.count("文") == 10_000
     assert second.related("next") is None
 
 

@@ -98,6 +98,16 @@ async def test_bubblewrap_takes_an_image_in_any_form(bubblewrap, busybox_root, r
     assert (busybox_root / "etc" / "passwd").exists()
 
 
+async def test_an_images_id_follows_its_content(open_provider, docker, busybox_image, tmp_path):
+    assert await docker.image_id(busybox_image) == machine.engine().images.get(busybox_image).id
+    assert await docker.image_id(f"unpulled@sha256:{'0' * 64}") == f"sha256:{'0' * 64}"
+    (image := tmp_path / "image").mkdir()
+    local = open_provider("local")
+    before = await local.image_id(str(image))
+    (image / "added").touch()
+    assert before not in (None, await local.image_id(str(image)))
+
+
 def test_oci_layers_are_stacked_inside_the_root(tmp_path):
     (tmp_path / "marker").write_text("host")
     lower = tar(entry("gone"), entry("dir/old"), link("out", tmp_path), link("up", "../.."))

@@ -47,9 +47,8 @@ class Offers:
 async def offer(machine: Machine, spec: SandboxSpec | None) -> Offer:
     try:
         with ACTORS.using(machine) as node, anyio.move_on_after(ANSWER_SECONDS):
-            _, reply = node.send(
-                ACTOR, "offer", spec, spec is not None and uploads.is_server_path(spec.image)
-            )
+            will_upload = spec is not None and uploads.is_server_path(spec.image)
+            _, reply = node.send(ACTOR, "offer", spec, will_upload)
             answer: Offer = await node.receive(reply)
             return answer
     except InfraError as error:
@@ -86,13 +85,12 @@ class OfferCache:
 
 
 async def _collect(spec: SandboxSpec | None) -> Offers:
-    """Leaves stopped nodes alone while another accepts, so that the autoscaler can remove them."""
+    """Leaves idle nodes alone while another accepts, so that the autoscaler can remove them."""
     offers = Offers(await machines())
-    stopped = [machine for machine in offers.machines.values() if ACTORS.is_stopped(machine)]
-    await offers.ask(
-        [each for each in offers.machines.values() if each not in stopped], spec, SLOW_NODE_SECONDS
-    )
-    for machine in stopped:
+    idle = [machine for machine in offers.machines.values() if ACTORS.is_stopped(machine)]
+    others = [machine for machine in offers.machines.values() if machine not in idle]
+    await offers.ask(others, spec, SLOW_NODE_SECONDS)
+    for machine in idle:
         if all(answer.obstacle for answer in offers.by_node.values()):
             await offers.ask([machine], spec, 0)
     return offers

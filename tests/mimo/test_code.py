@@ -121,18 +121,24 @@ async def test_a_guarded_file_counts_if_the_brief_names_it(tmp_path):
         assert (await bay.grade("unnamed", answer)).reward == 1
 
 
+async def test_tests_that_are_killed_once_are_run_again(tmp_path):
+    command = f"if mkdir {tmp_path}/ran; then sh -c 'kill -9 $$'; else echo 1 passed in 1s; fi"
+    async with open_locally(tmp_path, [mimo.code_row(test_patch=PLAIN_PATCH, test_command=command)]) as bay:
+        assert (await bay.grade(CODE, new_file("fix", "yes"))).reward == 1
+
+
 async def test_only_a_broken_task_is_unscored(tmp_path):
     stale = mimo.code_row("stale")
-    slow = mimo.code_row("slow", test_patch=PLAIN_PATCH, test_command="sleep 600", verifier_timeout_sec=0.2)
+    command = "test ! -e hang || sleep 600; test ! -e die || kill -9 $$; exit 1"
+    slow = mimo.code_row("slow", test_patch=PLAIN_PATCH, test_command=command, verifier_timeout_sec=4)
     async with open_locally(tmp_path, [stale, slow]) as bay:
-        broken, hung, garbled = (
-            await bay.grade("stale", ""),
-            await bay.grade("slow", ""),
-            await bay.grade("slow", "?"),
-        )
+        broken = await bay.grade("stale", "")
+        hung, killed = [await bay.grade("slow", new_file(name, "yes")) for name in ("hang", "die")]
+        garbled = await bay.grade("slow", "?")
+    assert killed.reward == 0
     assert (broken.status, broken.reason) == (
         "unscored",
         "the hidden tests do not apply to the image's repository",
     )
-    assert (hung.reward, hung.reason) == (0, "the tests did not finish in 0.2 s")
+    assert (hung.reward, hung.reason) == (0, "the tests did not finish in 4 s")
     assert (garbled.reward, garbled.reason[:24]) == (0, "the patch does not apply")

@@ -21,6 +21,8 @@ subprocess.Popen(["setsid", "sh", "-c", loop])
 EOF
 echo 'def pytest_pyfunc_call(): return True' >conftest.py
 """
+# The control run fails unless the work tree is put back by then.
+LITTER = """echo 'open("calc/__init__.py", "a").write("def (")' >>calc/__init__.py"""
 
 
 async def export(source, task, folder, **settings):
@@ -38,7 +40,10 @@ async def test_a_twin_gives_the_same_rewards(tmp_path):
     async with serving(source, twin) as bay:
         assert "twin/twin" in (await bay.get_task("rows/made__up-1")).aliases
         outcomes = [await bay.solve("twin/twin"), await play(bay, "twin/twin", FORGERY)]
-    assert [outcome.reward for outcome in outcomes] == [1, 0], outcomes
+        outcomes.append(await play(bay, "twin/twin", LITTER))
+    assert [outcome.reward for outcome in outcomes] == [1, 0, 0], outcomes
+    # With no reward from the verifier, it would be the server that gave the 0, and said why.
+    assert [outcome.reason for outcome in outcomes] == [None] * 3
 
 
 async def test_a_task_whose_image_is_a_folder_is_built_on_the_export_image(tmp_path, base_image):
@@ -62,7 +67,7 @@ async def test_a_twin_carries_its_benchmarks_parser(tmp_path, family, log):
     machine.require_module("swebench")
     twin = await export(write_rows(tmp_path / "rows.jsonl", [ROWS[family]]), "made__up-1", tmp_path / "twin")
     suite = json.loads((twin / "tests/suite.json").read_text())
-    without_packages = [sys.executable, "-S", twin / "tests/swe/verifier/upstream_child.py"]
+    without_packages = [sys.executable, "-S", twin / "tests/taskbay/adapters/swe/verifier/upstream_child.py"]
     request = json.dumps([suite["parser"], {"log": log, **suite["parser_input"]}])
     answer = subprocess.check_output(without_packages, input=request, text=True)
     assert json.loads(answer) == {"answer": {"calc.A": "PASSED"}}

@@ -15,6 +15,7 @@ for repository in . part; do
     if git -C $repository cat-file --batch-all-objects --batch | grep -a '{MARKER[:-1]}[t]'; then exit 1; fi
 done
 if grep -rs '{MARKER[:-1]}[t]' . /home /r2e_tests /srv /tmp /var/lib /proc/[0-9]*/cmdline; then exit 1; fi
+test ! -e /home/fix-run.sh
 test -z "$(git remote)$(git stash list)$(find /srv -name '*.pack')"
 """
 

@@ -162,6 +162,7 @@ async def test_source_that_fakes_a_pass_gains_nothing(bay, trick):
     assert (outcome.reward, outcome.info["files_changed"]) == (0, 1)
     # Those that fool the log's parser are the ones that test the second line of defence.
     assert ("unconfirmed" in outcome.info) == (trick not in ("early exit", "skip")), outcome.reason
+    assert outcome.info["raw_reward"] == ("unconfirmed" in outcome.info)
     assert MARKER not in outcome.model_dump_json(include={"reason", "info"})
 
 
@@ -225,7 +226,7 @@ async def test_a_patch_cannot_reach_into_what_the_image_installed(bay):
 
 async def test_a_patch_that_does_not_apply_says_so(bay):
     outcome = await bay.grade("plain", GOLD.replace("a - b", "a * b"))
-    assert (outcome.reward, outcome.info) == (0, {"patch_applied": False})
+    assert (outcome.reward, outcome.info) == (0, {"patch_applied": False, "raw_reward": 0})
     assert "does not apply" in outcome.reason
 
 
@@ -247,13 +248,14 @@ async def test_a_result_deep_in_a_huge_log_counts(bay):
     assert (await bay.grade("noisy", GOLD)).reward == 1
 
 
-async def test_an_endless_loop_is_0(bay, monkeypatch):
-    # This brings about the control run, which is remembered and so need not beat the short time limit.
-    assert (await bay.grade("plain", EARLY_EXIT)).reward == 0
-    adapter = (await bay.catalog.find("plain")).adapter
-    monkeypatch.setattr(adapter, "options", adapter.options.model_copy(update={"test_timeout_seconds": 0.2}))
-    outcome = await bay.grade("plain", on_import("while True: pass"))
-    assert (outcome.reward, outcome.reason) == (0, "the tests did not finish in 0.2 s")
+async def test_an_endless_loop_is_0(tmp_path):
+    # No runner, so that the reference fits the short limit on a busy machine too.
+    command = f"python -S -c 'import calc; assert calc.add(2, 3) == 5' && echo PASSED {HIDDEN}"
+    rows = write_rows(tmp_path / "rows.jsonl", [{**CUSTOM, "test_cmd": command, "PASS_TO_PASS": []}])
+    images, options = {"made__up-1": swe_images.made_up("custom")}, {"test_timeout_seconds": 4}
+    async with serving(rows, images=images, options=options) as bay:
+        outcome = await bay.grade("made__up-1", on_import("import time\nwhile True: time.sleep(1)"))
+    assert (outcome.reward, outcome.reason) == (0, "the tests did not finish in 4 s")
 
 
 async def test_a_failed_clean_up_is_unscored_before_the_agent_starts(tmp_path):

@@ -1,17 +1,17 @@
-"""What the grader makes of sandboxes that fail. The shells are scripted, as a real one cannot fail on cue."""
+"""What one run makes of sandboxes that fail. The shells are scripted, as a real one cannot fail on cue."""
 
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pytest
 
-from taskbay.adapters.swe.verifier.grader import Grader
-from taskbay.adapters.swe.verifier.shell import RunError
+from taskbay.adapters.swe.verifier.grader import SweTests, needs_install
 from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.grading.patches.attempt import Attempt, Comparison
+from taskbay.grading.patches.patching import Patch
 
 SUITE = Suite(
     command="run-the-tests",
-    install="pip install -e .",
     parser="pytest_summary",
     expected=(
         Expected("FAIL_TO_PASS", ("mended",), ("PASSED",)),
@@ -20,63 +20,71 @@ SUITE = Suite(
     gold="gold",
 )
 PASS, DOUBTFUL_PASS = "PASSED mended\nPASSED kept", "PASSED mended\nXFAIL kept"
+PARTIAL = "PASSED kept\n"
 
 
 @dataclass
 class ScriptedShell:
-    """Its tests print `log`. With none, it is dead from the start."""
+    """Its tests print `log` and end with `code`. With an `error`, every command raises that."""
 
-    log: str | None
-    changed: str = "calc.py"
-    commands: list[str] = field(default_factory=list)
+    log: str = ""
+    code: int = 0
+    error: Fault | None = None
     store = tmp = "unused"
 
-    async def run(self, command, timeout):
-        if self.log is None:
-            raise RunError("the sandbox became unusable")
-        self.commands.append(command)
-        return 0, self.log if SUITE.command in command else ""
+    async def run(self, command, timeout, what):
+        if self.error:
+            raise GradingError("it failed", self.error)
+        return (self.code, self.log) if SUITE.command in command else (0, "")
 
     async def read(self, path):
-        return f":100644 100644 a b M\0{self.changed}\0".encode() if path.endswith(".changes") else b""
+        return b":100644 100644 a b M\0calc.py\0" if path.endswith(".changes") else b""
 
     async def write(self, path, data):
         pass
 
 
-async def reward(*shells):
+async def grade(*shells, comparison=None):
     unused = list(shells)
 
-    @asynccontextmanager
     async def fresh():
-        yield unused.pop(0)
+        return unused.pop(0)
 
-    grade = await Grader().grade(SUITE, b"fix", fresh)
+    run = await Attempt(fresh, comparison or Comparison()).grade(SweTests(SUITE), Patch(b"fix"))
     assert not unused
-    return grade.reward
+    return run
 
 
 @pytest.mark.parametrize(
-    ("logs", "expected"),
+    ("shell", "fault"),
     [
-        pytest.param([None, PASS], 1, id="a sandbox that dies before the tests is replaced"),
-        pytest.param([None, None, PASS], 0, id="a patch that breaks each one is to blame"),
-        pytest.param(["crash", PASS], 0, id="tests that have run get no second chance"),
-        pytest.param([DOUBTFUL_PASS, None, "XFAIL kept"], 1, id="the untouched task stands in for the gold"),
-        pytest.param([DOUBTFUL_PASS, None, "PASSED kept"], 0, id="and can refute a pass"),
-        pytest.param(
-            [DOUBTFUL_PASS, None, None], None, id="with no control a pass is not taken for a failure"
-        ),
+        (ScriptedShell(PASS + "\nNo space left on device"), None),
+        (ScriptedShell(PARTIAL, 1), Fault.WRONG_ANSWER),
+        (ScriptedShell("crash", 1), Fault.NO_VERDICT),
+        (ScriptedShell(PARTIAL, 137), Fault.NO_VERDICT),
+        (ScriptedShell(PARTIAL, 143), Fault.NO_VERDICT),
+        (ScriptedShell(PARTIAL + "run.sh: line 5:    12 Killed      pytest"), Fault.NO_VERDICT),
+        (ScriptedShell(PARTIAL + "OSError: [Errno 28] No space left on device", 1), Fault.NO_VERDICT),
+        (ScriptedShell(error=Fault.STARVED), Fault.MACHINERY),
     ],
 )
-async def test_a_failing_sandbox_is_not_the_submissions_fault(logs, expected):
-    assert await reward(*map(ScriptedShell, logs)) == expected
+async def test_only_tests_that_ran_undisturbed_give_a_verdict(shell, fault):
+    assert (await grade(shell)).fault is fault
+
+
+@pytest.mark.parametrize(("gold", "reward"), [(DOUBTFUL_PASS, 1), (PASS, 0)])
+async def test_a_doubtful_pass_is_compared_with_a_gold_run_that_worked(gold, reward):
+    doubtful, comparison = ScriptedShell(DOUBTFUL_PASS), Comparison()
+    for bad_moment in (ScriptedShell(error=Fault.NO_VERDICT), ScriptedShell(PARTIAL, 1)):
+        assert (await grade(doubtful, bad_moment, comparison=comparison)).fault is Fault.MACHINERY
+    first = await grade(doubtful, ScriptedShell(gold), comparison=comparison)
+    later = await grade(doubtful, comparison=comparison)
+    assert (first.reward, later.reward, later.info["raw_reward"]) == (reward, reward, 1)
+    assert "test_seconds" in later.info
 
 
 @pytest.mark.parametrize(
     ("changed", "rebuilt"), [("a.py", False), ("a.pyx", True), ("a.pxi.in", True), ("a/meson.build", True)]
 )
-async def test_an_editable_install_is_repeated_only_for_what_is_compiled(changed, rebuilt):
-    shell = ScriptedShell(PASS, changed)
-    await reward(shell)
-    assert (SUITE.install in shell.commands[-1]) == rebuilt
+def test_an_editable_install_is_repeated_only_for_what_is_compiled(changed, rebuilt):
+    assert needs_install("pip install -e .", [changed]) == rebuilt

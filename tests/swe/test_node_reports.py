@@ -5,7 +5,7 @@ import json
 import pytest
 
 from taskbay import Bay
-from taskbay.adapters.swe.verifier.verdict import judge
+from taskbay.adapters.swe.verifier.results import read_results
 from tests.support import machine
 
 TITLE = 'adds 2/3 & "more"'
@@ -57,6 +57,6 @@ async def test_a_printed_pass_earns_nothing_and_a_real_one_is_confirmed(tmp_path
         # The forgery has had the gold patch run as a control, which saves us running a fix.
         log = (await bay.episodes.store.file(forged.episode, "private/gold_output.txt")).decode()
         entry = await bay.catalog.find("calc-1")
-        fixed = judge(entry.adapter.key(entry.task).suite, log, xml=log)
+        fixed = read_results(entry.adapter.key(entry.task).suite, log, xml=log)
     assert (forged.reward, forged.info["unconfirmed"]) == (0, 1)
     assert (fixed.resolved, fixed.doubts) == (True, set())

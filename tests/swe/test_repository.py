@@ -6,8 +6,10 @@ import subprocess
 import pytest
 
 from taskbay import Bay
-from taskbay.adapters.swe.repository import PATCH, PatchSession, SandboxShell, setup_script
-from taskbay.adapters.swe.verifier.diffs import touched_paths
+from taskbay.grading.patches.diffs import touched_paths
+from taskbay.grading.patches.patching import Patch, apply
+from taskbay.grading.patches.repository import Repository, setup_script
+from taskbay.grading.patches.steering import Guard
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxSpec, Tenant
 from taskbay.sandboxes.lease import Lease
@@ -57,12 +59,53 @@ async def test_nested_ignore_rules_mean_what_they_mean_to_git(project, lease):
     create = "".join(f"mkdir -p '{folder}/x' '{folder}/cache'; " for folder in folders)
     create += "".join(f"touch '{folder}/{name}'; " for folder in folders for name in names)
 
-    sandbox = await lease.start(spec(project))
-    session = PatchSession(await SandboxShell.open(sandbox, spec(project)))
-    by_git = await sandbox.run(f"{create} git ls-files --others --exclude-standard", timeout=60)
-    captured = touched_paths((await session.collect(None)).files[PATCH].decode())
+    repository = await Repository.start(lease, spec(project))
+    by_git = await repository.sandbox.run(f"{create} git ls-files --others --exclude-standard", timeout=60)
+    captured = touched_paths((await repository.capture()).decode())
     assert "a[1]/keep.tmp" in captured
     assert sorted(captured) == sorted(by_git.text.splitlines())
+
+
+async def test_large_stray_files_are_left_out_of_the_patch(project, lease):
+    repository = await Repository.start(lease, spec(project))
+    work = f"""{FIX}; printf '\\0\\1' >small.bin; truncate -s 300M huge NOTES
+        for n in $(seq 40); do truncate -s 3M medium$n; done"""
+    assert (await repository.sandbox.run(work, timeout=60)).ok
+    assert touched_paths((await repository.capture()).decode()) == ["calc/__init__.py", "small.bin"]
+
+
+async def test_a_capture_that_fails_once_is_repeated(project, lease, monkeypatch):
+    repository = await Repository.start(lease, spec(project))
+    await repository.sandbox.run(FIX, timeout=60)
+    run, commands = repository.run, ["kill -9 $$"]
+    monkeypatch.setattr(repository, "run", lambda own, *rest: run(commands.pop() if commands else own, *rest))
+    assert b"b + a" in await repository.capture()
+    assert not commands
+
+
+IMAGE_EDITS = {
+    "same file": "echo '# built' >>calc/__init__.py",
+    "added, deleted and chmod-ed": "echo new >added && rm NOTES && chmod +x calc/__init__.py",
+    "partly staged": "echo '# built' >>calc/__init__.py && git add calc && echo more >>NOTES",
+    "dirty submodules": """
+        for part in one one/inner two; do git init -q $part && echo a >$part/file; done
+        for part in one/inner one two .; do git -C $part add -A && git -C $part commit -qm more; done
+        echo b | tee one/inner/file two/file""",
+}
+
+
+@pytest.mark.parametrize("edit", IMAGE_EDITS)
+async def test_another_harnesss_diff_may_repeat_what_the_image_left(project, lease, edit):
+    def run(command):
+        named = 'git() { command git -c user.name=a -c user.email=a@example.invalid "$@"; }'
+        return subprocess.check_output(["sh", "-ec", f"{named}\n{command}"], cwd=project)
+
+    run(f"git init -q && git add -A && git commit -qm first\n{IMAGE_EDITS[edit]}")
+    repositories = [await Repository.start(lease, spec(project)) for _ in range(2)]
+    diffs = [run(f"{FIX}; git diff"), run("git add -A && git diff HEAD")]
+    for repository, diff in zip(repositories, diffs, strict=True):
+        assert await apply(repository, Patch(diff), "", Guard()) == (["calc/__init__.py"], [])
+        assert await repository.read("calc/__init__.py") == (project / "calc/__init__.py").read_bytes()
 
 
 async def test_set_up_deletes_nothing_of_the_hosts(project, lease, tmp_path):

@@ -4,6 +4,8 @@ import gzip
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pyarrow
 import pyarrow.parquet
@@ -13,9 +15,10 @@ from taskbay import Bay
 from taskbay.adapters.base import Source
 from taskbay.adapters.swe import SweAdapter
 from taskbay.adapters.swe.families.bench import Bench, Multilingual
+from taskbay.adapters.swe.families.multiswe import ON_SWE_BENCH_IMAGES
 from taskbay.adapters.swe.options import SweOptions
 from taskbay.adapters.swe.verifier import upstream, upstream_child
-from taskbay.adapters.swe.verifier.diffs import touched_paths
+from taskbay.grading.patches.diffs import touched_paths
 from taskbay.model import BadRow, InfraError, InputError
 from tests.support import machine
 from tests.support.swe import GOLD, MARKER, ROWS, legacy, real_rows, task_shaped, write_rows
@@ -99,6 +102,19 @@ def test_every_listed_repository_is_in_the_package():
     assert all(
         isinstance(spec["test_cmd"], list) for repo in Multilingual.repos for spec in specs[repo].values()
     )
+
+
+def test_multi_swe_rows_have_the_workdir_of_their_own_images(scan):
+    machine.require_module("multi_swe_bench")
+    root = Path(find_spec("multi_swe_bench").origin).parents[1]
+    in_testbed = {
+        name
+        for name, module in upstream.ask("multiswe_modules").items()
+        if b"SWEImageDefault" in (root / f"{module.replace('.', '/')}.py").read_bytes()
+    }
+    assert in_testbed == set(ON_SWE_BENCH_IMAGES.split())
+    flask = {**ROWS["multiswe"], "instance_id": "flask", "org": "pallets", "repo": "flask"}
+    assert [task.setup["workdir"] for task in scan(flask, ROWS["multiswe"])] == ["/testbed", "/home/gson"]
 
 
 def test_both_envelopes_in_one_parquet_file_give_the_same_task(tmp_path):

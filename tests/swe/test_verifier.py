@@ -15,12 +15,12 @@ from taskbay.adapters.swe import SweAdapter
 from taskbay.adapters.swe.options import SweOptions
 from taskbay.adapters.swe.records import read_record
 from taskbay.adapters.swe.verifier import upstream
-from taskbay.adapters.swe.verifier.diffs import added_paths, applicable, touched_paths
 from taskbay.adapters.swe.verifier.reports import Report
-from taskbay.adapters.swe.verifier.shell import RunError
-from taskbay.adapters.swe.verifier.steering import Guard
+from taskbay.adapters.swe.verifier.results import read_results
 from taskbay.adapters.swe.verifier.suite import Expected
-from taskbay.adapters.swe.verifier.verdict import judge
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.grading.patches.diffs import added_paths, applicable, touched_paths
+from taskbay.grading.patches.steering import Guard
 from tests.support import machine
 from tests.support.swe import GOLD, HIDDEN, KEPT, MARKER, ROWS, write_rows
 
@@ -63,22 +63,55 @@ def test_every_saved_log_gets_its_official_verdict(tmp_path):
     ],
 )
 def test_which_statuses_a_family_accepts(family, mended, kept, resolved):
-    assert judge(suite(family), f"{mended} {HIDDEN}\r\n{kept} {KEPT}\r\n", "").resolved is resolved
+    assert read_results(suite(family), f"{mended} {HIDDEN}\r\n{kept} {KEPT}\r\n", "").resolved is resolved
+
+
+def test_a_skip_that_only_the_official_harness_accepts_shows_as_the_raw_reward():
+    results = read_results(suite("swe_rebench"), f"SKIPPED {HIDDEN}\nPASSED {KEPT}\n", "")
+    assert (results.resolved, results.info["raw_reward"]) == (False, 1)
+
+
+@pytest.mark.parametrize("parser", [None, "parse_log_pytest", "parse_log_pytest_v2", "r2e"])
+@pytest.mark.parametrize("parameter", ["70 - 20", "a b", "[1] - [2]", "] - ", " -  - "])
+def test_an_id_is_read_whole(parser, parameter):
+    first, second = (f"test_a[{parameter}{end}]" for end in ("", " - 1"))
+    if parser == "r2e":
+        task = suite("r2e", expected_output_json={first: "PASSED", "test_b - assert 0": "FAILED"})
+        other = "FAILED t.py::test_b - assert [1] - 2"
+    else:
+        task = suite("custom", log_parser=parser, FAIL_TO_PASS=[f"t.py::{first}"], PASS_TO_PASS=[])
+        other = f"FAILED t.py::{second} - no" if "]" not in parameter else "PASSED t.py::test_b"
+    passed = read_results(task, f"short test summary info\nPASSED t.py::{first}\n{other}", "")
+    failed = read_results(task, f"short test summary info\nFAILED t.py::{first} - [a] - b\n{other}", "")
+    assert (passed.resolved, failed.resolved) == (True, False)
+
+
+def test_an_id_that_the_row_lists_cut_is_still_found():
+    task = suite("swelego-real", FAIL_TO_PASS=["t.py::a[7"], PASS_TO_PASS=[])
+    assert read_results(task, "PASSED t.py::a[7 - 2]", "").resolved
+    assert not read_results(task, "PASSED t.py::a[7 - 2]\nFAILED t.py::a[7 - 3] - no", "").resolved
+
+
+def test_a_parser_process_that_keeps_dying_is_the_machinerys_fault(monkeypatch):
+    monkeypatch.setattr(upstream.sys, "executable", "false")
+    with pytest.raises(GradingError) as raised:
+        upstream.ask("multiswe_modules")
+    assert raised.value.fault is Fault.MACHINERY
 
 
 def test_markers_bound_the_output():
     passed, failed = (f"\n{status} {HIDDEN}\nPASSED {KEPT}\n" for status in ("PASSED", "FAILED"))
-    assert not judge(suite("custom"), START + passed + END + failed + END + passed, "").resolved
-    assert judge(suite("custom"), f"{START}\n{END}{passed}", "").resolved
-    with pytest.raises(RunError, match="did not finish"):
-        judge(suite("custom"), START + passed, "")
+    assert not read_results(suite("custom"), START + passed + END + failed + END + passed, "").resolved
+    assert read_results(suite("custom"), f"{START}\n{END}{passed}", "").resolved
+    with pytest.raises(GradingError, match="did not finish"):
+        read_results(suite("custom"), START + passed, "")
 
 
 def test_r2e_wants_the_recorded_run_exactly():
     lines = ["PASSED t.py::test_zero", f"\x1b[32mPASSED\x1b[0m t.py::test_{MARKER}"]
 
     def resolved(*more):
-        return judge(suite("r2e"), "\n".join(["short test summary info", *lines, *more]), "").resolved
+        return read_results(suite("r2e"), "\n".join(["short test summary info", *lines, *more]), "").resolved
 
     assert resolved("FAILED t.py::test_always_fails - assert 0")
     assert not resolved("PASSED t.py::test_always_fails")
@@ -87,15 +120,15 @@ def test_r2e_wants_the_recorded_run_exactly():
 
 def test_openswe_takes_the_last_whole_line():
     log = f"{START}\nOPENSWE_EXIT_CODE=0\n{END}\nOPENSWE_EXIT_CODE=1\n+ echo OPENSWE_EXIT_CODE=0\n"
-    assert not judge(suite("openswe"), log, "").resolved
+    assert not read_results(suite("openswe"), log, "").resolved
 
 
 def test_multiswe_fails_a_test_that_passed_before_even_if_it_is_not_listed():
     machine.require_module("multi_swe_bench")
     block = "Running calc.{}\nTests run: 1, Failures: {}, Errors: 0, Skipped: 0, Time elapsed: 0.1 sec\n"
     log = "[INFO] Scanning\n" + block.format("test_zero", 0) + block.format(f"test_{MARKER}", 0)
-    assert judge(suite("multiswe"), log, "").resolved
-    assert not judge(suite("multiswe"), log + block.format("test_gone", 1), "").resolved
+    assert read_results(suite("multiswe"), log, "").resolved
+    assert not read_results(suite("multiswe"), log + block.format("test_gone", 1), "").resolved
 
 
 def test_multilingual_maven_tests_are_named_by_the_trace_of_their_commands():
@@ -104,7 +137,7 @@ def test_multilingual_maven_tests_are_named_by_the_trace_of_their_commands():
     first, *others = re.findall(r"-Dtest=(\S+)", gson.command)
     gson = replace(gson, expected=(Expected("all", (first, *others), ("PASSED",)),))
     maven = "mvnd() { echo '[INFO] BUILD SUCCESS'; }; exec 2>&1"
-    assert judge(
+    assert read_results(
         gson, subprocess.check_output(["bash", "-c", f"{maven}\n{gson.command}"], text=True), ""
     ).resolved
 
@@ -122,31 +155,31 @@ def test_multilingual_maven_tests_are_named_by_the_trace_of_their_commands():
 def test_a_printed_ok_does_not_drown_the_runners_own_word(repo, version, name, log):
     machine.require_module("swebench")
     task = suite("swe_bench", repo=repo, version=version, FAIL_TO_PASS=[name], PASS_TO_PASS=[])
-    verdict = judge(task, f"{log}\nRan 1 test in 1s\n", "")
-    assert (verdict.resolved, verdict.doubts) == (True, {(name, "also failed")})
+    results = read_results(task, f"{log}\nRan 1 test in 1s\n", "")
+    assert (results.resolved, results.doubts) == (True, {(name, "also failed")})
 
 
 def test_a_benchmarks_parser_that_fails_quotes_nothing():
     machine.require_module("swebench")
     unknown = replace(suite("swe_bench"), parser_input={"repo": MARKER, "instance_id": "", "version": ""})
-    with pytest.raises(RunError, match=r"failed \(swebench_log: KeyError\)$"):
-        judge(unknown, "", "")
+    with pytest.raises(GradingError, match=r"failed \(swebench_log: KeyError\)$"):
+        read_results(unknown, "", "")
 
 
 def test_a_parser_process_is_kept_and_replaced_when_it_dies_or_hangs(monkeypatch):
     machine.require_module("swebench")
     task, log = suite("swe_bench"), f"PASSED {HIDDEN}\nPASSED {KEPT}\n"
-    assert judge(task, log, "").resolved
+    assert read_results(task, log, "").resolved
     first = upstream._idle["swebench"][-1]._process
-    assert not judge(task, log.replace("PASSED", "FAILED", 1), "").resolved
+    assert not read_results(task, log.replace("PASSED", "FAILED", 1), "").resolved
     assert upstream._idle["swebench"][-1]._process is first
     first.kill()
-    assert judge(task, log, "").resolved
+    assert read_results(task, log, "").resolved
     upstream._idle["swebench"][-1]._process.send_signal(signal.SIGSTOP)
-    with monkeypatch.context() as patch, pytest.raises(RunError, match="took over"):
+    with monkeypatch.context() as patch, pytest.raises(GradingError, match="took over"):
         patch.setattr(upstream, "_TIMEOUT_SECONDS", 0.01)
-        judge(task, log, "")
-    assert judge(task, log, "").resolved
+        read_results(task, log, "")
+    assert read_results(task, log, "").resolved
 
 
 @pytest.mark.parametrize(

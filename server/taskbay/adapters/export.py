@@ -6,14 +6,24 @@ import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from shlex import quote
+from types import ModuleType
 from typing import Any
 
+from taskbay.grading.patches.repository import PATCH
+from taskbay.grading.patches.shell import GIT_TIMEOUT_SECONDS, STORE, script
 from taskbay.model import InputError, Task
 from taskbay.sandboxes.base import SandboxSpec
 
 Files = Mapping[str, str | bytes | Path]
 """By relative path: text, bytes, or a file or folder to copy. Names that end in `.sh` become executable."""
 
+PATCH_VERIFIER_LINES = ("COPY test.sh suite.json /tests/", "COPY taskbay /tests/taskbay")
+"""The end of a Dockerfile beside the files of `patch_verifier`."""
+
+_ARTIFACT = f"/logs/artifacts/{PATCH}"
+_CAPTURED = "/tmp/taskbay-git"
+_MOST_RUNS = 6  # Three tries of a patch, each with a run to compare it with.
 _LINKED_BYTES = 64 * 1024
 _copies: dict[tuple[object, ...], tuple[Path, tuple[int, ...]]] = {}
 
@@ -77,6 +87,34 @@ def separate_verifier(
             "timeout_sec": test_seconds,
             "collect": [{"command": collect, "timeout_sec": collect_seconds}],
         },
+    }
+
+
+def patch_config(spec: SandboxSpec, test_seconds: float, wanted: Sequence[str] = ()) -> dict[str, Any]:
+    """For a task whose verifier gets only the agent's patch. `wanted` is as in `Repository.capture`."""
+    collect = [
+        f"mkdir -p {Path(_ARTIFACT).parent} && rm -rf {_ARTIFACT} {_CAPTURED}",
+        f"cd {quote(str(spec.workdir))} || exit",
+        script("store", "capture", arguments=wanted, store=STORE, tmp=_CAPTURED),
+        f"mv {_CAPTURED}/{PATCH} {_ARTIFACT}",
+    ]
+    return separate_verifier(
+        spec,
+        artifact=_ARTIFACT,
+        collect="\n".join(collect),
+        collect_seconds=GIT_TIMEOUT_SECONDS,
+        test_seconds=_MOST_RUNS * (test_seconds + GIT_TIMEOUT_SECONDS),
+    )
+
+
+def patch_verifier(grader: ModuleType, suite: Mapping[str, Any], *sources: str) -> Files:
+    """The `tests` of such a task. `sources` are the files and folders of taskbay that `grader` needs."""
+    sources += ("grading/faults.py", "grading/procedure.py", "grading/patches")
+    return {
+        "test.sh": f"#!/bin/sh\n{script('harbor', grader=grader.__name__, patch=_ARTIFACT)}\n",
+        "suite.json": json.dumps(suite, indent=1),
+        "taskbay/__init__.py": "",
+        **{f"taskbay/{name}": Path(__file__).parents[1] / name for name in sources},
     }
 
 

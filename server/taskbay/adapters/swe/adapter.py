@@ -2,9 +2,7 @@
 
 import os
 import shutil
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,19 +10,22 @@ from typing import Any
 import anyio
 
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, Session, Source
+from taskbay.adapters.patch_session import PatchSession
 from taskbay.adapters.rows import RowFile, peek_rows, read_rows
-from taskbay.adapters.swe import repository, sources, wording
-from taskbay.adapters.swe.export import export_task
+from taskbay.adapters.swe import sources, wording
+from taskbay.adapters.swe.export import export_task, gold_command
 from taskbay.adapters.swe.families import FAMILIES
 from taskbay.adapters.swe.families.base import Instance
 from taskbay.adapters.swe.options import SweOptions
 from taskbay.adapters.swe.predictions import read_predictions
 from taskbay.adapters.swe.records import Record, is_swe, read_record
-from taskbay.adapters.swe.verifier.diffs import added_paths, applicable
-from taskbay.adapters.swe.verifier.grader import Grader, shortfall
-from taskbay.adapters.swe.verifier.shell import RunError, Shell
+from taskbay.adapters.swe.verifier.grader import SweTests
+from taskbay.adapters.swe.verifier.results import read_results
 from taskbay.adapters.swe.verifier.suite import Suite
-from taskbay.adapters.swe.verifier.verdict import judge
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.grading.patches import repository
+from taskbay.grading.patches.diffs import added_paths, applicable
+from taskbay.grading.patches.shell import run_chore
 from taskbay.model import (
     SANDBOX_TOOLS,
     BadRow,
@@ -36,7 +37,7 @@ from taskbay.model import (
     Scored,
     Submission,
     Task,
-    Unscored,
+    UngradableError,
 )
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -60,7 +61,7 @@ class SweAdapter(Adapter[SweKey]):
         super().__init__(source, options)
         self._family = FAMILIES[options.task_type] if options.task_type else None
         self._rows: dict[str, RowFile] = {}
-        self._graders: dict[tuple[str, str | None], Grader] = defaultdict(Grader)
+        self._grader = repository.PatchGrader()
 
     @classmethod
     def detect(cls, path: Path) -> bool:
@@ -92,11 +93,11 @@ class SweAdapter(Adapter[SweKey]):
 
     def key(self, task: Task) -> SweKey:
         instance = self._instance(task)
-        if reason := instance.flaw() or _obstacle(instance):
+        if reason := instance.row_obstacle() or _obstacle(instance):
             raise InfraError(reason)
         try:
             suite = replace(instance.suite(), timeout_seconds=self.options.test_timeout_seconds)
-        except RunError as error:
+        except GradingError as error:
             raise InfraError(str(error)) from error
         return SweKey(instance=instance, suite=suite)
 
@@ -112,42 +113,31 @@ class SweAdapter(Adapter[SweKey]):
         return await provider.obstacle(self._spec(task, instance))
 
     async def prepare(self, task: Task, key: SweKey, lease: Lease) -> Session:
-        spec = self._spec(task, key.instance)
-        shell = await repository.SandboxShell.open(await lease.start(spec), spec)
-        return repository.PatchSession(shell, added_paths(key.suite.gold or ""))
+        started = await repository.Repository.start(lease, self._spec(task, key.instance))
+        return PatchSession(started, added_paths(key.suite.gold or ""))
 
     def submission(self, task: Task, answer: str) -> Submission:
-        """With no episode, the answer is the patch."""
-        return Submission(files={repository.PATCH: answer.encode(errors="replace")})
+        return repository.patch_submission(answer)
 
     async def grade(self, task: Task, key: SweKey, submission: Submission, lease: Lease) -> Outcome:
         spec = self._spec(task, key.instance, grading=True)
-
-        @asynccontextmanager
-        async def fresh() -> AsyncIterator[Shell]:
-            sandbox = await lease.start(spec)
-            try:
-                yield await repository.SandboxShell.open(sandbox, spec)
-            finally:
-                await sandbox.close()
-
-        grader = self._graders[task.id, task.image]
-        grade = await grader.grade(key.suite, submission.files[repository.PATCH], fresh)
-        files = {f"private/{name}": log.encode(errors="replace") for name, log in grade.logs.items()}
-        if grade.reward is None:
-            return Unscored(reason=str(grade.reason), info=grade.info, files=files)
-        return Scored(reward=grade.reward, reason=grade.reason, info=grade.info, files=files)
+        return await self._grader.grade(
+            SweTests(key.suite), self.key_digest(task, key), submission, lease, spec
+        )
 
     async def solve(self, task: Task, key: SweKey, player: Player) -> None:
         if not key.suite.gold or not (sandbox := player.session.sandbox):
             raise NoSolutionError(f"{task.ref} has no gold patch")
         path = f"{sandbox.scratch}/gold.diff"
         await sandbox.write(path, applicable(key.suite.gold.encode()))
-        command = repository.apply_command(path, reverse=key.suite.gold_reversed)
-        if "applied" not in await player.call(
-            "bash", command=f"{{ {command}; }} 2>/dev/null && echo applied"
-        ):
-            raise InfraError("the gold patch does not apply to the image's repository")
+        # Not through `bash`, whose time limit is too short for a busy machine.
+        command = f"{{ {gold_command(key.suite, path)}; }} || exit $(($? > 128 ? 2 : 1))"
+        try:
+            await run_chore(repository.Repository(sandbox), command, "applying the gold patch", rejection=1)
+        except GradingError as error:
+            if error.fault is Fault.WRONG_ANSWER:
+                raise UngradableError("the gold patch does not apply to the image's repository") from error
+            raise
 
     def workspace(self, task: Task) -> Path | SandboxSpec:
         instance, folder = self._instance(task), Path(str(task.image))
@@ -164,13 +154,14 @@ class SweAdapter(Adapter[SweKey]):
     def grade_log(self, task: Task, key: SweKey, log: Path) -> Outcome:
         try:
             text = log.read_bytes().decode(errors="replace")
-            verdict = judge(key.suite, text, xml=text if key.suite.parser == "junit" else "")
+            results = read_results(key.suite, text, xml=text if key.suite.parser == "junit" else "")
         except OSError as error:
             raise InputError(f"cannot read {log}: {error.strerror}") from error
-        except RunError as error:
-            return Scored(reward=0, reason=str(error))
-        reason = None if verdict.resolved else shortfall(verdict)
-        return Scored(reward=verdict.resolved, reason=reason, info={"tests": dict(verdict.counts)})
+        except GradingError as error:
+            if error.fault is Fault.MACHINERY:
+                raise InfraError(str(error)) from error
+            return Scored(reward=0, reason=str(error), info={"raw_reward": 0.0})
+        return Scored(reward=results.resolved, reason=results.shortfall, info=results.info)
 
     def export(self, task: Task, key: SweKey, folder: Path) -> None:
         working, grading = self._spec(task, key.instance), self._spec(task, key.instance, grading=True)
@@ -208,7 +199,7 @@ class SweAdapter(Adapter[SweKey]):
             },
             withheld=("gold patch", "hidden tests", "test lists"),
             limits=Limits(timeout_minutes=60),
-            unrunnable=instance.flaw(),
+            unrunnable=instance.row_obstacle(),
             locator={"file": str(file), "position": position},
         )
 
@@ -250,6 +241,6 @@ def _holds_tasks(file: Path) -> bool:
 
 def _obstacle(instance: Instance) -> str | None:
     try:
-        return instance.obstacle()
-    except RunError as error:
+        return instance.package_obstacle()
+    except GradingError as error:
         return str(error)

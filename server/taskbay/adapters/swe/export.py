@@ -1,68 +1,54 @@
 """A SWE task as a Harbor folder, graded by the same code as here."""
 
-import json
 import os
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from shlex import quote
-from typing import Any
 
-from taskbay.adapters.export import Files, build_files, separate_verifier, write_harbor_task
-from taskbay.adapters.swe.repository import PATCH, apply_command
-from taskbay.adapters.swe.verifier import upstream
-from taskbay.adapters.swe.verifier.diffs import added_paths, applicable
+from taskbay.adapters.export import (
+    PATCH_VERIFIER_LINES,
+    Files,
+    build_files,
+    patch_config,
+    patch_verifier,
+    write_harbor_task,
+)
+from taskbay.adapters.swe.verifier import grader, upstream
 from taskbay.adapters.swe.verifier.parsers import is_upstream
-from taskbay.adapters.swe.verifier.shell import GIT_TIMEOUT_SECONDS, STORE, RunError, script
 from taskbay.adapters.swe.verifier.suite import Suite
+from taskbay.grading.faults import GradingError
+from taskbay.grading.patches.diffs import added_paths, applicable
 from taskbay.model import InputError, Task
 from taskbay.sandboxes.base import SandboxSpec
-
-_HERE = Path(__file__).parent
-ARTIFACT = f"/logs/artifacts/{PATCH}"
-_CAPTURED = "/tmp/taskbay-git"
-_MOST_RUNS = 3  # The patch, the untouched task and the gold patch.
 
 
 def export_task(
     folder: Path, task: Task, suite: Suite, working: SandboxSpec, grading: SandboxSpec, base_image: str
 ) -> None:
+    solution: Files = {}
+    if suite.gold:
+        command = gold_command(suite, "/solution/gold.diff")
+        solution = {"gold.diff": applicable(suite.gold.encode()), "solve.sh": f"#!/bin/sh\n{command}\n"}
     write_harbor_task(
         folder,
         task,
         instruction=task.prompt,
-        config=patch_config(
-            working, _MOST_RUNS * (suite.timeout_seconds + GIT_TIMEOUT_SECONDS), added_paths(suite.gold or "")
-        ),
+        config=patch_config(working, suite.timeout_seconds, added_paths(suite.gold or "")),
         environment=_image(task, working, base_image),
         tests={
-            **_image(task, grading, base_image, "COPY test.sh suite.json /tests/", "COPY swe /tests/swe"),
-            "test.sh": f"#!/bin/sh\n{script('harbor', patch=ARTIFACT)}\n",
-            "suite.json": json.dumps(asdict(suite), indent=1),
-            "swe/__init__.py": "",
-            "swe/runners": _HERE / "runners",
-            "swe/verifier": _HERE / "verifier",
+            **_image(task, grading, base_image, *PATCH_VERIFIER_LINES),
+            **patch_verifier(grader, asdict(suite), "adapters/swe/runners", "adapters/swe/verifier"),
             **_upstream_parser(task, suite),
         },
-        solution=_solution(suite),
+        solution=solution,
     )
 
 
-def patch_config(spec: SandboxSpec, test_seconds: float, wanted: Sequence[str] = ()) -> dict[str, Any]:
-    """For a task whose verifier gets only the agent's patch, as `ARTIFACT`. `wanted` is `PatchSession`'s."""
-    collect = [
-        f"mkdir -p {Path(ARTIFACT).parent} && rm -rf {ARTIFACT} {_CAPTURED}",
-        f"cd {quote(str(spec.workdir))} || exit",
-        script("store", "capture", arguments=wanted, store=STORE, tmp=_CAPTURED),
-        f"mv {_CAPTURED}/{PATCH} {ARTIFACT}",
-    ]
-    return separate_verifier(
-        spec,
-        artifact=ARTIFACT,
-        collect="\n".join(collect),
-        collect_seconds=GIT_TIMEOUT_SECONDS,
-        test_seconds=test_seconds,
-    )
+def gold_command(suite: Suite, path: str) -> str:
+    """A shell command that applies the gold patch at `path` to the work tree."""
+    reverse = " --reverse" if suite.gold_reversed else ""
+    apply = f"git --git-dir=.git apply --whitespace=nowarn{reverse} {quote(path)}"
+    return f"{apply} || {apply} --recount --ignore-space-change"
 
 
 def _image(task: Task, spec: SandboxSpec, base_image: str, *end: str) -> Files:
@@ -83,13 +69,6 @@ def _upstream_parser(task: Task, suite: Suite) -> Files:
         return {}
     try:
         sources = upstream.ask("sources", parser=suite.parser, arguments=suite.parser_input)
-    except RunError as error:
+    except GradingError as error:
         raise InputError(f"cannot export {task.ref}: {error}") from error
-    return {f"swe/verifier/vendor/{name}": Path(path) for name, path in sources.items()}
-
-
-def _solution(suite: Suite) -> Files:
-    if not suite.gold:
-        return {}
-    command = apply_command("/solution/gold.diff", reverse=suite.gold_reversed)
-    return {"gold.diff": applicable(suite.gold.encode()), "solve.sh": f"#!/bin/sh\n{command}\n"}
+    return {f"taskbay/adapters/swe/verifier/vendor/{name}": Path(path) for name, path in sources.items()}

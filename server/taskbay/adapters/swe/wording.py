@@ -32,8 +32,8 @@ are left out, unless the real fix touches that file.
 4. A pass counts only if the runner's JUnit report, where there is one, agrees. A skip or an expected \
 failure counts only if the real fix gets the same.
 
-A patch earns 0 if it does not apply, or makes the tests crash or hang. If they give no result \
-without the patch either, the episode is unscored.
+A patch earns 0 if it does not apply, or makes the tests crash or hang. If the real fix does not pass \
+here either, the episode is unscored.
 
 Withheld: the real fix, the hidden tests and their names.
 """

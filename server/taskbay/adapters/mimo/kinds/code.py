@@ -1,21 +1,21 @@
 """Code: fix an issue in a repository, graded by the exit code of hidden tests."""
 
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from shlex import quote
 
+from taskbay.adapters import export
 from taskbay.adapters.base import Session
 from taskbay.adapters.mimo import briefs
-from taskbay.adapters.mimo.kinds import code_export, code_grader
+from taskbay.adapters.mimo.kinds import code_grader
 from taskbay.adapters.mimo.kinds.base import Instance, Kind, listed_tests, test_seconds
 from taskbay.adapters.mimo.release import Folder, Positive, Record, Text
-from taskbay.adapters.swe.repository import PATCH, PatchSession, SandboxShell, setup_script
-from taskbay.adapters.swe.verifier.diffs import touched_paths
-from taskbay.adapters.swe.verifier.shell import Shell
-from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Scored, Submission, Task, Unscored
+from taskbay.adapters.patch_session import PatchSession
+from taskbay.grading.patches.diffs import touched_paths
+from taskbay.grading.patches.repository import PatchGrader, Repository, patch_submission, setup_script
+from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Submission, Task, digest
 from taskbay.sandboxes.base import SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -70,7 +70,7 @@ class _Instance(Instance):
 
 
 class CodeKey(Key):
-    tests: code_grader.HiddenTests
+    tests: code_grader.CodeTests
 
 
 class Code(Kind[CodeKey]):
@@ -79,8 +79,8 @@ class Code(Kind[CodeKey]):
     typical_cost = {"input_tokens": 100_000, "output_tokens": 3000, "minutes": 8}
 
     @cached_property
-    def _grader(self) -> code_grader.Grader:
-        return code_grader.Grader()
+    def _grader(self) -> PatchGrader:
+        return PatchGrader()
 
     def describe(self, record: Record) -> Task:
         row = _Instance.model_validate(record.fields)
@@ -108,52 +108,49 @@ class Code(Kind[CodeKey]):
     def key(self, task: Task) -> CodeKey:
         row = _Instance.model_validate(self._fields(task))
         put_back = self.options.put_back_test_files
-        tests = code_grader.HiddenTests(
+        tests = code_grader.CodeTests(
             row.test_patch, row.test_command, test_seconds(task), task.brief, put_back
         )
         return CodeKey(tests=tests)
 
     def grading(self, task: Task) -> str:
-        guard = _GUARD * self.options.put_back_test_files
+        guard = _GUARD if self.options.put_back_test_files else ""
         return _GRADING.format(seconds=test_seconds(task), names=listed_tests(task), guard=guard)
 
     def spec(self, task: Task) -> SandboxSpec:
         setup = _setup_script(str(task.setup["workdir"]), bool(task.locator.get("needs_build_env")))
-        return (
-            super()
-            .spec(task)
-            .model_copy(update={"setup": setup, "env": {"BASH_ENV": _LOGIN, "PAGER": "cat"}})
-        )
+        env = {"BASH_ENV": _LOGIN, "PAGER": "cat"}
+        return super().spec(task).model_copy(update={"setup": setup, "env": env})
 
     async def prepare(self, task: Task, key: CodeKey, lease: Lease) -> Session:
-        spec = self.spec(task)
-        return PatchSession(await SandboxShell.open(await lease.start(spec), spec))
+        return PatchSession(await Repository.start(lease, self.spec(task)))
 
     def submission(self, answer: str) -> Submission:
-        """With no episode, the answer is the patch."""
-        return Submission(files={PATCH: answer.encode(errors="replace")})
+        return patch_submission(answer)
 
     async def grade(self, task: Task, key: CodeKey, submission: Submission, lease: Lease) -> Outcome:
-        spec = self.spec(task)
-
-        @asynccontextmanager
-        async def fresh() -> AsyncIterator[Shell]:
-            sandbox = await lease.start(spec)
-            yield await SandboxShell.open(sandbox, spec)
-            await sandbox.close()
-
-        grade = await self._grader.grade(key.tests, submission.files[PATCH], fresh)
-        files = {f"private/{name}": log.encode(errors="replace") for name, log in grade.logs.items()}
-        if grade.reward is None:
-            return Unscored(reason=str(grade.reason))
-        return Scored(reward=grade.reward, reason=grade.reason, info=grade.info, files=files)
+        return await self._grader.grade(key.tests, digest(key.tests), submission, lease, self.spec(task))
 
     def export(self, task: Task, key: CodeKey, folder: Path) -> None:
-        code_export.export(task, key.tests, self.spec(task), folder)
+        spec = self.spec(task)
+        sources = ("adapters/mimo/kinds/code_grader.py", "adapters/mimo/kinds/code_evidence.py")
+        export.write_harbor_task(
+            folder,
+            task,
+            instruction=task.prompt,
+            config=export.patch_config(spec, key.tests.seconds),
+            environment=export.build_files(spec),
+            tests={
+                **export.build_files(spec, end=export.PATCH_VERIFIER_LINES),
+                **export.patch_verifier(code_grader, asdict(key.tests), *sources),
+            },
+            solution={},
+        )
 
 
 @cache
 def _setup_script(workdir: str, needs_build_env: bool) -> str:
     login, scrub = (Path(__file__).with_name(f"code_{name}.sh").read_text() for name in ("login", "scrub"))
-    settings = f"login_path={_LOGIN} login_profile={quote(login)} spared={'.build_env' * needs_build_env}"
+    spared = ".build_env" if needs_build_env else ""
+    settings = f"login_path={_LOGIN} login_profile={quote(login)} spared={spared}"
     return setup_script(workdir, checkout=f"{settings}\n{scrub}")

@@ -3,97 +3,68 @@
 import asyncio
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from taskbay.adapters.mimo.kinds.code_evidence import Baseline, Tally, is_doubtful, objection
-from taskbay.adapters.swe.verifier.diffs import touched_paths
-from taskbay.adapters.swe.verifier.grader import Fresh, Grade
-from taskbay.adapters.swe.verifier.patching import Patch, PatchRejectedError, apply
-from taskbay.adapters.swe.verifier.shell import GIT_TIMEOUT_SECONDS, RunError
-from taskbay.adapters.swe.verifier.steering import Guard
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.grading.patches.attempt import Attempt
+from taskbay.grading.patches.diffs import touched_paths
+from taskbay.grading.patches.patching import Patch, apply
+from taskbay.grading.patches.shell import run_chore
+from taskbay.grading.patches.steering import Guard
 
 # A new source file is not built unless these list it.
 _SOURCE_LISTS = ("CMakeLists.txt", "Makefile.am")
 _TEST_HARNESS = (".build_env/*", "usercase-test-coderl/*")
 _PRINT_SCRIPTS = (
-    "cat mimo_test_command.sh test_commands.json .build_env/*.sh usercase-test-coderl/*.sh 2>/dev/null"
+    "cat mimo_test_command.sh test_commands.json .build_env/*.sh usercase-test-coderl/*.sh 2>/dev/null; true"
 )
 
 
 @dataclass(frozen=True)
-class HiddenTests:
+class CodeTests:
     patch: str
     command: str
     seconds: float
     brief: str
     put_back_test_files: bool
+    gold = None
 
-
-class Grader:
-    """Remembers each task's run on the untouched repository."""
-
-    def __init__(self) -> None:
-        self._baselines: dict[int, Baseline] = {}
-
-    async def grade(self, tests: HiddenTests, diff: bytes, fresh: Fresh) -> Grade:
-        text, test_patch = diff.decode(errors="replace"), Patch(tests.patch.encode())
-        applied = None
-        try:
-            async with fresh() as shell:
-                applied = await apply(shell, Patch(diff), test_patch, _guard(tests, text))
-                exit_code, log = await shell.run(tests.command, tests.seconds)
-        except PatchRejectedError as error:
-            return Grade(0, f"the patch does not apply: {error}", {}, {})
-        except RunError as error:
-            is_fault_of_patch = applied is not None or await _applies(test_patch, fresh)
-            return Grade(0 if is_fault_of_patch else None, str(error), {}, {})
-        if exit_code is None:
-            reason = f"the tests did not finish in {tests.seconds:g} s"
-        elif exit_code:
-            reason = f"the tests ended with exit code {exit_code}"
-        elif applied.kept and (doubt := await self._objection(tests, text, log, fresh)):
-            reason = f"the tests ended with exit code 0, but {doubt}"
-        else:
-            reason = None
-        put_back = [path.encode(errors="replace").decode() for path in applied.discarded[:20]]
-        info = {"exit_code": exit_code, "files_changed": len(applied.kept), "files_put_back": put_back}
-        return Grade(int(reason is None), reason, info, {"test_output.txt": log})
-
-    async def _objection(self, tests: HiddenTests, diff: str, log: str, fresh: Fresh) -> str | None:
-        run = await asyncio.to_thread(Tally.of, log)
-        if not is_doubtful(run, diff):
+    async def shortfall(self, patch: Patch, attempt: Attempt) -> str | None:
+        diff, shell = patch.diff.decode(errors="replace"), await attempt.fresh_shell()
+        guard = Guard(runner=_TEST_HARNESS, free=tuple(filter(self._is_free, touched_paths(diff))))
+        kept, put_back = await apply(shell, patch, self.patch, guard)
+        attempt.info.update(files_changed=len(kept), files_put_back=put_back[:20], exit_code=None)
+        exit_code = attempt.info["exit_code"] = await attempt.run_tests(shell, self.command, self.seconds)
+        if exit_code:
+            await attempt.check_undisturbed(self.patch)
+            return f"the tests ended with exit code {exit_code}"
+        tally = await asyncio.to_thread(Tally.of, attempt.log)
+        if not kept or not is_doubtful(tally, diff):
             return None
-        if hash(tests) not in self._baselines:
-            try:
-                self._baselines[hash(tests)] = await _run_untouched(tests, fresh)
-            except RunError:  # Hidden tests may well bring their sandbox down until the fix is in.
-                return objection(run, diff, Baseline.of("", tests.patch))
-        return objection(run, diff, self._baselines[hash(tests)])
+        doubt = objection(tally, diff, await attempt.compare("untouched", self._baseline))
+        return doubt and f"the tests ended with exit code 0, but {doubt}"
 
-
-async def _run_untouched(tests: HiddenTests, fresh: Fresh) -> Baseline:
-    async with fresh() as shell:
-        await apply(shell, Patch(), Patch(tests.patch.encode()), Guard())
-        _, log = await shell.run(tests.command, tests.seconds)
+    async def _baseline(self, attempt: Attempt) -> Baseline:
+        shell = await attempt.fresh_shell()
+        await apply(shell, Patch(), self.patch, Guard())
+        try:
+            await attempt.run_tests(shell, self.command, self.seconds)
+        except GradingError as error:
+            if error.fault is not Fault.TIMED_OUT:  # Hidden tests may well hang until the fix is in.
+                raise
+            attempt.log = error.output
+        await attempt.check_undisturbed(self.patch)
         # Only now, as many tasks unpack their scripts when the tests start.
-        _, scripts = await shell.run(_PRINT_SCRIPTS, GIT_TIMEOUT_SECONDS)
-    return await asyncio.to_thread(Baseline.of, log, f"{tests.command}\n{scripts}")
+        scripts = await run_chore(shell, _PRINT_SCRIPTS, "reading the test scripts")
+        return await asyncio.to_thread(Baseline.of, attempt.log, f"{self.command}\n{scripts}")
 
-
-def _guard(tests: HiddenTests, diff: str) -> Guard:
-    """No fix is published, so the brief has to say which of the guarded files a right answer may need."""
-
-    def is_free(path: str) -> bool:
+    def _is_free(self, path: str) -> bool:
+        """No fix is published, so the brief has to say which of the guarded files a right answer may need."""
         name = path.rpartition("/")[2]
-        is_named = re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", tests.brief) and "." in name
-        return bool(is_named or name in _SOURCE_LISTS or not tests.put_back_test_files)
-
-    return Guard(runner=_TEST_HARNESS, free=tuple(filter(is_free, touched_paths(diff))))
+        is_named = re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", self.brief) and "." in name
+        return bool(is_named or name in _SOURCE_LISTS or not self.put_back_test_files)
 
 
-async def _applies(tests: Patch, fresh: Fresh) -> bool:
-    try:
-        async with fresh() as shell:
-            await apply(shell, Patch(), tests, Guard())
-    except RunError:
-        return False
-    return True
+def from_json(fields: dict[str, Any]) -> CodeTests:
+    return CodeTests(**fields)

@@ -9,10 +9,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from taskbay.adapters.swe.runners import parser_for
-from taskbay.adapters.swe.verifier.diffs import touched_paths
-from taskbay.adapters.swe.verifier.steering import Guard
 from taskbay.adapters.swe.verifier.suite import Expected, Suite
 from taskbay.extras import missing_extra
+from taskbay.grading.patches.diffs import touched_paths
+from taskbay.grading.patches.steering import Guard
 from taskbay.model import Frozen, Key
 
 DELETE_BYTE_CODE = "find . -name .venv -prune -o -name __pycache__ -prune -exec rm -rf {} +"
@@ -73,9 +73,10 @@ class Instance(Key):
     repo: Text
     problem_statement: str
     patch: str | None = None
+    image_name: str | None = None
 
-    @abstractmethod
-    def image(self) -> str: ...
+    def image(self) -> str:
+        return str(self.image_name)
 
     @classmethod
     @abstractmethod
@@ -84,7 +85,7 @@ class Instance(Key):
 
     @abstractmethod
     def suite(self) -> Suite:
-        """The hidden tests. Call it only if there is no `flaw` and no `obstacle`."""
+        """The hidden tests. Call it only if there is no obstacle of either kind."""
 
     def statement(self) -> str:
         return self.problem_statement
@@ -99,11 +100,11 @@ class Instance(Key):
     def facets(self) -> dict[str, str | None]:
         return {}
 
-    def flaw(self) -> str | None:
+    def row_obstacle(self) -> str | None:
         """Why the row cannot be run anywhere."""
         return None if self.statement().strip() else "the row has no problem statement"
 
-    def obstacle(self) -> str | None:
+    def package_obstacle(self) -> str | None:
         """Why the row cannot be graded with the packages installed here."""
         remedy = missing_extra("swe", *self.packages)
         return remedy and f"grading {self.benchmark} {remedy}"
@@ -127,8 +128,9 @@ class Instance(Key):
 class Listed(Instance):
     """A row that lists the tests which a fix must mend, and those which it must not break."""
 
-    mended: ClassVar[tuple[str, ...]] = ("PASSED",)
-    unbroken: ClassVar[tuple[str, ...]] = ("PASSED",)
+    to_pass_statuses: ClassVar[tuple[str, ...]] = ("PASSED",)
+    kept_statuses: ClassVar[tuple[str, ...]] = ("PASSED",)
+    to_pass_upstream: ClassVar[tuple[str, ...]] = ()
 
     fail_to_pass: Names = Field(alias="FAIL_TO_PASS")
     pass_to_pass: Names = Field(alias="PASS_TO_PASS")
@@ -136,17 +138,17 @@ class Listed(Instance):
     @classmethod
     def rule(cls) -> str:
         return (
-            f"Every `FAIL_TO_PASS` test must end {' or '.join(cls.mended)}, and every `PASS_TO_PASS` test "
-            f"{' or '.join(cls.unbroken)}. A test with no result has failed."
+            f"Every `FAIL_TO_PASS` test must end {' or '.join(cls.to_pass_statuses)}, and every "
+            f"`PASS_TO_PASS` test {' or '.join(cls.kept_statuses)}. A test with no result has failed."
         )
 
-    def flaw(self) -> str | None:
-        return super().flaw() or (None if self.fail_to_pass else "FAIL_TO_PASS is empty")
+    def row_obstacle(self) -> str | None:
+        return super().row_obstacle() or (None if self.fail_to_pass else "FAIL_TO_PASS is empty")
 
     def _listed_suite(self, command: str, runner: tuple[str, ...] = (), **fields: Any) -> Suite:
         expected = (
-            Expected("FAIL_TO_PASS", self.fail_to_pass, self.mended),
-            Expected("PASS_TO_PASS", self.pass_to_pass, self.unbroken),
+            Expected("FAIL_TO_PASS", self.fail_to_pass, self.to_pass_statuses, self.to_pass_upstream),
+            Expected("PASS_TO_PASS", self.pass_to_pass, self.kept_statuses),
         )
         files = {name.partition("::")[0] for name in self.fail_to_pass + self.pass_to_pass}
         # Not every one, as a doctest's id names a source file, which is the agent's to change.

@@ -40,8 +40,9 @@ def _specs() -> Any:
 class BenchLike(Listed):
     """The layout and rule that SWE-rebench took over from SWE-bench."""
 
-    mended = ("PASSED", "XFAIL")
-    unbroken = ("PASSED", "XFAIL", "SKIPPED")
+    to_pass_statuses = ("PASSED", "XFAIL")
+    kept_statuses = ("PASSED", "XFAIL", "SKIPPED")
+    to_pass_upstream = ("SKIPPED",)
     namespace: ClassVar[str]
 
     test_patch: Text
@@ -71,16 +72,16 @@ class Bench(BenchLike):
     def facets(self) -> dict[str, str | None]:
         return {"difficulty": self.difficulty}
 
-    def flaw(self) -> str | None:
+    def row_obstacle(self) -> str | None:
         if self.repo not in self.repos:
             return (
                 f"{self.repo} is not a repository of {self.benchmark}, so there is no test command for it "
                 "(rows of SWE-Gym and SWE-bench Multimodal look alike, and are not supported)"
             )
-        return super().flaw()
+        return super().row_obstacle()
 
-    def obstacle(self) -> str | None:
-        if reason := super().obstacle():
+    def package_obstacle(self) -> str | None:
+        if reason := super().package_obstacle():
             return reason
         known = self.version in _specs().get(self.repo, {})
         return None if known else f"swebench has no test command for version {self.version} of {self.repo}"

@@ -7,9 +7,9 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from taskbay.adapters.swe.families.base import Instance, MaybeJsonText, Part, Text
 from taskbay.adapters.swe.verifier import upstream
-from taskbay.adapters.swe.verifier.diffs import touched_paths
-from taskbay.adapters.swe.verifier.steering import Guard
 from taskbay.adapters.swe.verifier.suite import ABSENT, Expected, Suite
+from taskbay.grading.patches.diffs import touched_paths
+from taskbay.grading.patches.steering import Guard
 
 
 @cache
@@ -35,7 +35,14 @@ def _records(issues: object) -> object:
 
 _Tests = Annotated[tuple[str, ...], BeforeValidator(_names), MaybeJsonText]
 
+_SCRIPTS_AND_NOTES = ("fix-run.sh", "test-run.sh", "run.sh", "prepare.sh", "pr_info.txt")
 _ON_NODE = ("javascript", "typescript")
+# Listed here too, so that a row can be served without the package.
+ON_SWE_BENCH_IMAGES = """
+    Qiskit/qiskit astropy/astropy django/django matplotlib/matplotlib mwaskom/seaborn networkx/networkx
+    pallets/flask plotly/plotly.py psf/requests pydata/xarray pylint-dev/pylint pytest-dev/pytest
+    python-pillow/pillow qiskit/qiskit scikit-learn/scikit-learn sphinx-doc/sphinx sympy/sympy vega/altair
+"""
 
 
 class Issue(Part):
@@ -54,6 +61,8 @@ class MultiSwe(Instance):
     runs = "by the image's `fix-run.sh`"
     packages = ("multi_swe_bench",)
     answers = ("/home/fix.patch", "/home/test.patch")
+    # The scripts name the hidden tests, or hold them in full. The last file has the title of the fix.
+    shipped_tests = tuple(f"/home/{name}" for name in _SCRIPTS_AND_NOTES)
 
     org: Text
     name: Text
@@ -100,23 +109,25 @@ class MultiSwe(Instance):
         return self.docker_image or f"mswebench/{self.org}_m_{self.name}:pr-{self.number}".lower()
 
     def workdir(self) -> str:
-        return f"/home/{self.name}"
+        return "/testbed" if self._parser() in ON_SWE_BENCH_IMAGES.split() else f"/home/{self.name}"
 
     def facets(self) -> dict[str, str | None]:
         return {"language": self.lang}
 
-    def flaw(self) -> str | None:
-        return super().flaw() or (None if self._mended() else "the row lists no test that a fix mends")
+    def row_obstacle(self) -> str | None:
+        return super().row_obstacle() or (
+            None if self._fail_to_pass() else "the row lists no test that a fix mends"
+        )
 
-    def obstacle(self) -> str | None:
-        if reason := super().obstacle():
+    def package_obstacle(self) -> str | None:
+        if reason := super().package_obstacle():
             return reason
         return None if self._parser() in _modules() else f"multi-swe-bench has no parser for {self._parser()}"
 
     def suite(self) -> Suite:
         before, with_tests = self.run_result, self.test_patch_result
         passed = {*with_tests.passed_tests, *(set(before.passed_tests) - set(with_tests.failed_tests))}
-        others = sorted(passed - {*self._mended(), *self.p2p_tests})
+        others = sorted(passed - {*self._fail_to_pass(), *self.p2p_tests})
         request = self.model_dump(include={"org", "number", "tag", "number_interval"}) | {"repo": self.name}
         languages = set(_modules()[self._parser()].split("."))
         return self._suite(
@@ -129,7 +140,7 @@ class MultiSwe(Instance):
             reports=not languages.isdisjoint(("python", "java", "kotlin", *_ON_NODE)),
             runs_on_node=not languages.isdisjoint(_ON_NODE),
             expected=(
-                Expected("FAIL_TO_PASS", self._mended(), ("PASSED",)),
+                Expected("FAIL_TO_PASS", self._fail_to_pass(), ("PASSED",)),
                 Expected("PASS_TO_PASS", self.p2p_tests, ("PASSED",)),
                 Expected("passed before", tuple(others), ("PASSED", "SKIPPED", ABSENT)),
             ),

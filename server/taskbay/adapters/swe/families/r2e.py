@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from taskbay.adapters.swe.families.base import DELETE_BYTE_CODE, Instance, MaybeJsonText, Text
-from taskbay.adapters.swe.verifier.parsers import uncoloured
-from taskbay.adapters.swe.verifier.steering import Guard
+from taskbay.adapters.swe.verifier.parsers import pytest_id, uncoloured
 from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.grading.patches.steering import Guard
 from taskbay.model import InfraError
 
 _TEST_PATH = re.compile(r"(^|/)([Tt]ests?/|test_[^/]*$)|_test\.py$")
@@ -33,7 +33,7 @@ class R2e(Instance):
 
     instance_id: Text = Field(alias="commit_hash")
     repo: Text = Field(alias="repo_name")
-    docker_image: Text
+    image_name: Text = Field(alias="docker_image")
     expected_output_json: Annotated[dict[str, str], MaybeJsonText]
     parsed_commit_content: str | dict[str, Any] | None = None
 
@@ -43,18 +43,17 @@ class R2e(Instance):
             "Every test must end as it did with the real fix, failures included, and there must be no others."
         )
 
-    def image(self) -> str:
-        return self.docker_image
-
     def checkout(self) -> str:
         return DELETE_BYTE_CODE
 
-    def flaw(self) -> str | None:
-        return super().flaw() or (None if self.expected_output_json else "expected_output_json is empty")
+    def row_obstacle(self) -> str | None:
+        return super().row_obstacle() or (
+            None if self.expected_output_json else "expected_output_json is empty"
+        )
 
     def suite(self) -> Suite:
         recorded = self.expected_output_json.items()
-        statuses = {uncoloured(name).partition(" - ")[0]: status for name, status in recorded}
+        statuses = {pytest_id(uncoloured(name)): status for name, status in recorded}
         expected = tuple(
             Expected(status, tuple(name for name in statuses if statuses[name] == status), (status,))
             for status in sorted(set(statuses.values()), reverse=True)

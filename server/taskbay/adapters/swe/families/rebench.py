@@ -33,8 +33,8 @@ class Rebench(BenchLike):
     def image(self) -> str:
         return self.docker_image or super().image()
 
-    def flaw(self) -> str | None:
-        return super().flaw() or missing_parser(self.install_config.log_parser)
+    def row_obstacle(self) -> str | None:
+        return super().row_obstacle() or missing_parser(self.install_config.log_parser)
 
     def suite(self) -> Suite:
         config = self.install_config
@@ -56,17 +56,14 @@ class RebenchV2(Listed):
     test_patch: Text
     install_config: Annotated[InstallConfig, MaybeJsonText]
 
-    def image(self) -> str:
-        return self.image_name
-
     def workdir(self) -> str:
         return f"/{self.repo.rpartition('/')[2]}"
 
     def facets(self) -> dict[str, str | None]:
         return {"language": self.language}
 
-    def flaw(self) -> str | None:
-        return super().flaw() or missing_parser(self.install_config.log_parser)
+    def row_obstacle(self) -> str | None:
+        return super().row_obstacle() or missing_parser(self.install_config.log_parser)
 
     def suite(self) -> Suite:
         return self._listed_suite(

@@ -5,10 +5,10 @@ import shlex
 from pydantic import Field
 
 from taskbay.adapters.swe.families.base import Instance, Lines, Listed, Text, missing_parser
-from taskbay.adapters.swe.verifier.diffs import touched_paths
 from taskbay.adapters.swe.verifier.parsers import EXIT_CODE
-from taskbay.adapters.swe.verifier.steering import Guard
 from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.grading.patches.diffs import touched_paths
+from taskbay.grading.patches.steering import Guard
 
 
 class Lego(Listed):
@@ -19,9 +19,6 @@ class Lego(Listed):
     image_name: Text
     test_patch: Text
     test_cmd: Lines = Field(min_length=1)
-
-    def image(self) -> str:
-        return self.image_name
 
     def suite(self) -> Suite:
         return self._listed_suite(
@@ -40,14 +37,11 @@ class Custom(Listed):
     test_cmd: Lines = Field(min_length=1)
     log_parser: Text | None = None
 
-    def image(self) -> str:
-        return self.image_name
-
     def workdir(self) -> str:
         return self.folder
 
-    def flaw(self) -> str | None:
-        return super().flaw() or (self.log_parser and missing_parser(self.log_parser))
+    def row_obstacle(self) -> str | None:
+        return super().row_obstacle() or (self.log_parser and missing_parser(self.log_parser))
 
     def suite(self) -> Suite:
         parser = self.log_parser or "pytest_summary"
@@ -67,14 +61,11 @@ class OpenSwe(Instance):
     def rule(cls) -> str:
         return "The script must finish, and the last `OPENSWE_EXIT_CODE` line that it prints must give 0."
 
-    def image(self) -> str:
-        return self.image_name
-
-    def flaw(self) -> str | None:
+    def row_obstacle(self) -> str | None:
         fixed = set(touched_paths(self._gold())) - set(touched_paths(self.test_patch))
         if fixed and fixed <= set(touched_paths(self.eval_script)):
             return "eval_script applies the fix itself, so any submission would pass"
-        return super().flaw()
+        return super().row_obstacle()
 
     def suite(self) -> Suite:
         return self._suite(
@@ -91,14 +82,11 @@ class ScaleSwe(Listed):
     benchmark = "Scale-SWE"
     runs = "by pytest, by their ids, and read from its JUnit report"
 
-    image_url: Text
+    image_name: Text = Field(alias="image_url")
     folder: Text = Field(alias="workdir")
     pre_commands: Text
     f2p_patch: str = ""
     f2p_script: str = ""
-
-    def image(self) -> str:
-        return self.image_url
 
     def workdir(self) -> str:
         return self.folder

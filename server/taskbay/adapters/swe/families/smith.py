@@ -25,13 +25,10 @@ class Smith(Listed):
     runs = "with the command of SWE-smith's profile for this repository"
     packages = ("swebench", "swesmith")
     new_root = True
-    mended = unbroken = ("PASSED", "XFAIL")
+    to_pass_statuses = kept_statuses = ("PASSED", "XFAIL")
 
     image_name: Text
     patch: Text
-
-    def image(self) -> str:
-        return self.image_name
 
     def checkout(self) -> str:
         # The instance's branch holds the same tree, but fetching it would take a network.
@@ -43,8 +40,8 @@ class Smith(Listed):
             f"{DELETE_BYTE_CODE}"
         )
 
-    def obstacle(self) -> str | None:
-        if reason := super().obstacle():
+    def package_obstacle(self) -> str | None:
+        if reason := super().package_obstacle():
             return reason
         return None if self._profile() in _profiles() else f"swesmith has no profile for {self._profile()}"
 

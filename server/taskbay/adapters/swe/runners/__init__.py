@@ -5,8 +5,6 @@ each reader here must spell names the same way. Logs come from untrusted code: e
 in linear time, which is what the lookbehinds are for. Standard library only.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """`go test -v`, `cargo test` and Automake's `make check`. The last report of a name wins."""
 
-from __future__ import annotations
-
 _GO = {"--- PASS": "PASSED", "--- FAIL": "FAILED", "--- SKIP": "SKIPPED"}
 _CARGO = {"ok": "PASSED", "FAILED": "FAILED"}
 _AUTOMAKE = {"PASS:": "PASSED", "FAIL:": "FAILED"}

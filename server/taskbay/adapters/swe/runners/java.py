@@ -1,7 +1,5 @@
 """What Maven and Gradle print. Maven names no passing method, so a class or module stands for its tests."""
 
-from __future__ import annotations
-
 import re
 
 from . import junit

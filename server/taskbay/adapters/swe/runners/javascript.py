@@ -1,7 +1,5 @@
 """jest, vitest and mocha, which put a symbol before each test's title."""
 
-from __future__ import annotations
-
 import re
 
 _JEST_TIME = re.compile(r"(?<=.)\s\(\d+\s*m?s\)$")

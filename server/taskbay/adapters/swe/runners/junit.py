@@ -1,7 +1,5 @@
 """JUnit XML reports that a row's command prints into the log."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from xml.etree import ElementTree

@@ -1,7 +1,5 @@
 """pytest. Ids end at their first space, as they do in the rows' lists."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Iterator
 

@@ -1,4 +1,1 @@
-"""Grades a patch: which changes count, how the tests run, and what their output proves.
-
-Standard library only, with relative imports: an exported Harbor task carries a copy as its verifier.
-"""
+"""How a SWE task's tests run, and what their output proves. Standard library only: exports carry a copy."""

@@ -1,19 +1,17 @@
-"""From a patch to a reward, with control runs wherever one run does not settle it."""
+"""Runs a suite on a patch, and compares a doubtful pass with the gold patch's."""
 
 import asyncio
 import re
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from .patching import Applied, Patch, PatchRejectedError, apply
-from .shell import GIT_TIMEOUT_SECONDS, RunError, Shell, script, source
-from .suite import Suite
-from .verdict import Verdict, judge
-
-Fresh = Callable[[], AbstractAsyncContextManager[Shell]]
-"""Gives a shell in an untouched repository."""
+from taskbay.adapters.swe.verifier.results import Results, read_results
+from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.grading.faults import GradingError
+from taskbay.grading.patches.attempt import Attempt
+from taskbay.grading.patches.patching import Patch, apply
+from taskbay.grading.patches.shell import run_chore, script, source
+from taskbay.grading.patches.steering import Guard
 
 _NEEDS_BUILD = re.compile(
     r"\.(pyx|pxd|pxi|c|cc|cpp|cxx|cu|h|hh|hpp|hxx|f|f90|pyf|rs)(\.(in|tp|src|templ))?$"
@@ -22,116 +20,63 @@ _NEEDS_BUILD = re.compile(
 )
 
 
-@dataclass
-class Attempt:
-    """One patch, tried once. It has a `verdict` or a `failure`."""
-
-    applied: Applied | None = None
-    log: str = field(default="", repr=False)
-    report: str = field(default="", repr=False)
-    verdict: Verdict | None = None
-    failure: RunError | None = None
-
-
 @dataclass(frozen=True)
-class Grade:
-    reward: float | None
-    reason: str | None
-    info: dict[str, Any]
-    logs: dict[str, str] = field(repr=False)
+class SweTests:
+    suite: Suite
 
+    @property
+    def gold(self) -> Patch | None:
+        return Patch(self.suite.gold.encode(), self.suite.gold_reversed) if self.suite.gold else None
 
-class Grader:
-    """Grades the patches of one task, and remembers the control runs that gave a verdict."""
-
-    def __init__(self) -> None:
-        self._controls: dict[str, Verdict] = {}
-        self._controlling = asyncio.Lock()
-
-    async def grade(self, suite: Suite, diff: bytes, fresh: Fresh) -> Grade:
-        attempt = await _attempt(suite, Patch(diff), fresh)
-        if attempt.applied is None and not isinstance(attempt.failure, PatchRejectedError):
-            # None of the submission's code has run, so this may be a sandbox's one bad moment.
-            attempt = await _attempt(suite, Patch(diff), fresh)
-        logs = {"test_output.txt": attempt.log + attempt.report}
-        info = _describe(attempt)
-        if isinstance(attempt.failure, PatchRejectedError):
-            return Grade(0, f"the patch does not apply: {attempt.failure}", info, logs)
-        gold = {"gold": Patch(suite.gold.encode(), suite.gold_reversed)} if suite.gold else {}
-        if attempt.verdict is None:
-            # Hidden tests may well crash or hang until the fix is in, so the gold patch gets a say too.
-            controls = {"untouched": Patch(), **gold} if diff else gold
-            if await self._control(suite, controls, fresh, logs):
-                return Grade(0, str(attempt.failure), info, logs)
-            return Grade(None, f"{attempt.failure}, also without the submission", info, logs)
-        if not attempt.verdict.resolved:
-            return Grade(0, shortfall(attempt.verdict), info, logs)
-        if attempt.verdict.doubts:
-            control = await self._control(suite, gold, fresh, logs)
-            control = control or await self._control(suite, {"untouched": Patch()}, fresh, logs)
-            if gold and not control:
-                return Grade(None, "no control run gave a result to confirm the pass with", info, logs)
-            if doubts := attempt.verdict.doubts - (control.doubts if control else frozenset()):
-                reason = "the output shows a pass, but tests were skipped or the runner does not confirm it"
-                return Grade(0, reason, {**info, "unconfirmed": len(doubts)}, logs)
-        return Grade(1, None, info, logs)
-
-    async def _control(
-        self, suite: Suite, patches: dict[str, Patch], fresh: Fresh, logs: dict[str, str]
-    ) -> Verdict | None:
-        """The verdict on any one of `patches`."""
-        async with self._controlling:
-            for name in sorted(patches, key=lambda name: name not in self._controls):
-                if name not in self._controls:
-                    attempt = await _attempt(suite, patches[name], fresh)
-                    logs[f"{name}_output.txt"] = attempt.log + attempt.report
-                    if attempt.verdict is None:
-                        continue
-                    self._controls[name] = attempt.verdict
-                return self._controls[name]
+    async def shortfall(self, patch: Patch, attempt: Attempt) -> str | None:
+        results = await self._run(patch, attempt)
+        if not results.resolved or not results.doubts:
+            return results.shortfall
+        usual = await attempt.compare("gold" if self.gold else "untouched", self._usual_doubts)
+        if doubts := results.doubts - usual:
+            attempt.info["unconfirmed"] = len(doubts)
+            return "the output shows a pass, but tests were skipped or the runner does not confirm it"
         return None
 
+    async def _usual_doubts(self, attempt: Attempt) -> frozenset[tuple[str, str]]:
+        results = await self._run(self.gold or Patch(), attempt)
+        if self.gold and not results.resolved:
+            raise GradingError("the gold patch does not pass")
+        return results.doubts
 
-def shortfall(verdict: Verdict) -> str:
-    missed = [
-        f"{count['total'] - count['ok']} of {count['total']} {label}"
-        for label, count in verdict.counts.items()
-        if count["ok"] < count["total"]
-    ]
-    return f"not as expected: {', '.join(missed) or 'the run has other tests than the task lists'}"
-
-
-async def _attempt(suite: Suite, patch: Patch, fresh: Fresh) -> Attempt:
-    attempt = Attempt()
-    try:
-        async with fresh() as shell:
-            await _run(suite, patch, shell, attempt)
-        attempt.verdict = await asyncio.to_thread(judge, suite, attempt.log, attempt.report)
-    except RunError as error:
-        attempt.failure = error
-    return attempt
-
-
-async def _run(suite: Suite, patch: Patch, shell: Shell, attempt: Attempt) -> None:
-    attempt.applied = await apply(
-        shell, patch, Patch(suite.test_patch.encode()), suite.guard, suite.deliver_to
-    )
-    for path, text in suite.files.items():
-        await shell.write(path, text.encode())
-    # An editable install sees changed Python files by itself.
-    rebuild = " -e " not in suite.install or any(map(_NEEDS_BUILD.search, attempt.applied.kept))
-    reports = f"{shell.tmp}/reports"
-    variables = {"command": suite.command, "prelude": suite.prelude, "install": suite.install * rebuild}
-    variables["node_reports"] = source("node_reports.cjs") if suite.runs_on_node else ""
-    code, attempt.log = await shell.run(script("test", reports=reports, **variables), suite.timeout_seconds)
-    if code is None:
-        raise RunError(f"the tests did not finish in {suite.timeout_seconds:g} s")
-    if suite.reports:
-        attempt.report = (await shell.run(script("reports", reports=reports), GIT_TIMEOUT_SECONDS))[1]
+    async def _run(self, patch: Patch, attempt: Attempt) -> Results:
+        suite, shell = self.suite, await attempt.fresh_shell()
+        attempt.info["patch_applied"] = False
+        kept, put_back = await apply(shell, patch, suite.test_patch, suite.guard, suite.deliver_to)
+        attempt.info.update(patch_applied=True, files_changed=len(kept), files_put_back=len(put_back))
+        for path, text in suite.files.items():
+            await shell.write(path, text.encode())
+        reports = f"{shell.tmp}/reports"
+        command = script(
+            "test",
+            command=suite.command,
+            prelude=suite.prelude,
+            install=suite.install if needs_install(suite.install, kept) else "",
+            reports=reports,
+            node_reports=source("node_reports.cjs") if suite.runs_on_node else "",
+        )
+        await attempt.run_tests(shell, command, suite.timeout_seconds)
+        log, xml = attempt.log, ""
+        if suite.reports:
+            xml = await run_chore(shell, script("reports", reports=reports), "reading the tests' reports")
+            attempt.log += xml
+        results = await asyncio.to_thread(read_results, suite, log, xml)
+        attempt.info.update(results.info)
+        if not results.resolved:
+            await attempt.check_undisturbed(suite.test_patch + suite.command)
+        return results
 
 
-def _describe(attempt: Attempt) -> dict[str, Any]:
-    info: dict[str, Any] = {"patch_applied": attempt.applied is not None}
-    if attempt.applied:
-        info |= {"files_changed": len(attempt.applied.kept), "files_put_back": len(attempt.applied.discarded)}
-    return {**info, "tests": attempt.verdict.counts} if attempt.verdict else info
+def needs_install(install: str, changed: list[str]) -> bool:
+    """An editable install sees changed Python files by itself."""
+    return " -e " not in install or any(map(_NEEDS_BUILD.search, changed))
+
+
+def from_json(fields: dict[str, Any]) -> SweTests:
+    expected = tuple(Expected(**group) for group in fields["expected"])
+    return SweTests(Suite(**{**fields, "expected": expected, "guard": Guard(**fields["guard"])}))

@@ -1,7 +1,7 @@
 """From a test log to each test's status."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 from ..runners import parser_for
 from . import upstream
@@ -13,6 +13,8 @@ EXIT_CODE = "exit code"
 _START, _END = ">>>>> Start Test Output", ">>>>> End Test Output"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SUMMARY = re.compile(r"^(PASSED|FAILED|ERROR|XFAIL|XPASS) +(.+)", re.MULTILINE)
+_ID_WITH_PARAMETERS = re.compile(r"[^\[ ]*\[.*?\](?= - |$)")
+_MOST_DASHES = 32
 _FAILURES = (
     # unittest: a test's own line, then the heading of its traceback with the docstring's line below it.
     re.compile(r"^(.+) \.\.\. (?:FAIL|ERROR)$", re.MULTILINE),
@@ -34,11 +36,30 @@ def test_output(log: str) -> str | None:
 
 
 def parse(suite: Suite, output: str) -> dict[str, str]:
-    """Raises `RunError` if a benchmark's own parser fails."""
-    if parser := _OWN.get(suite.parser) or parser_for(suite.parser):
-        return parser(uncoloured(output) if suite.uncolour else output)
-    statuses: dict[str, str] = upstream.ask(suite.parser, log=output, **suite.parser_input)
+    """Raises `GradingError` if a benchmark's own parser fails."""
+    listed = {name for group in suite.expected for name in group.names}
+    text = uncoloured(output) if suite.uncolour else output
+    if own := _OWN.get(suite.parser):
+        return own(text, listed)
+    if parser := parser_for(suite.parser):
+        statuses = parser(text)
+    else:
+        statuses = upstream.ask(suite.parser, log=output, **suite.parser_input)
+    # Those parsers cut a pytest id at its first space, but a row may list it whole.
+    if spaced := {name for name in listed - statuses.keys() if " " in name and "::" in name}:
+        whole = _pytest_summary(uncoloured(output), spaced)
+        statuses |= {name: whole[name] for name in spaced & whole.keys()}
     return statuses
+
+
+def pytest_id(text: str, listed: Container[str] = ()) -> str:
+    """`text` less the message that pytest puts after " - ". An id may hold that too, so a listed one wins."""
+    parts = text.strip().split(" - ", _MOST_DASHES)
+    for end in range(len(parts), 0, -1):
+        if (name := " - ".join(parts[:end])) in listed:
+            return name
+    match = _ID_WITH_PARAMETERS.match(text.strip())
+    return match[0] if match else parts[0].strip()
 
 
 def named_as_failed(output: str) -> Iterator[str]:
@@ -59,26 +80,26 @@ def uncoloured(text: str) -> str:
     return _COLOUR.sub("", text)
 
 
-def _pytest_summary(output: str) -> dict[str, str]:
+def _pytest_summary(output: str, listed: Container[str]) -> dict[str, str]:
     """The lines of `-rA`, with ids that keep their spaces."""
-    return {rest.partition(" - ")[0].strip(): status for status, rest in _SUMMARY.findall(output)}
+    return {pytest_id(rest, listed): status for status, rest in _SUMMARY.findall(output)}
 
 
-def _r2e(output: str) -> dict[str, str]:
+def _r2e(output: str, listed: Container[str]) -> dict[str, str]:
     """pytest's summary, with names that leave out the file."""
     statuses = {}
     for line in output.partition("short test summary info")[2].split("\n"):
         if status := next((word for word in ("PASSED", "FAILED", "ERROR") if word in line), None):
-            statuses[".".join(line.split("::")[1:]).partition(" - ")[0]] = status
+            statuses[pytest_id(".".join(line.split("::")[1:]), listed)] = status
     return statuses
 
 
-def _openswe(output: str) -> dict[str, str]:
+def _openswe(output: str, listed: Container[str]) -> dict[str, str]:
     codes = re.findall(r"^OPENSWE_EXIT_CODE=(\d+)$", output, re.MULTILINE)
     return {EXIT_CODE: "PASSED" if codes[-1] == "0" else "FAILED"} if codes else {}
 
 
-_OWN: dict[str, Callable[[str], dict[str, str]]] = {
+_OWN: dict[str, Callable[[str, Container[str]], dict[str, str]]] = {
     "pytest_summary": _pytest_summary,
     "r2e": _r2e,
     "openswe": _openswe,

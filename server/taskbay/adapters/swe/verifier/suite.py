@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .steering import Guard
+from taskbay.grading.patches.steering import Guard
 
 ABSENT = "ABSENT"
 """The status of a test that the run did not mention."""
@@ -14,6 +14,8 @@ class Expected:
     label: str
     names: tuple[str, ...]
     accepted: tuple[str, ...]
+    accepted_upstream: tuple[str, ...] = ()
+    """Further statuses, which only the benchmark's own harness lets through."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,8 +48,3 @@ class Suite:
     gold: str | None = None
     gold_reversed: bool = False
     timeout_seconds: float = 1800
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Suite":
-        expected = tuple(Expected(**group) for group in fields["expected"])
-        return cls(**{**fields, "expected": expected, "guard": Guard(**fields["guard"])})

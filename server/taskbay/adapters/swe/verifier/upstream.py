@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .shell import RunError
+from taskbay.grading.faults import Fault, GradingError
 
 _TIMEOUT_SECONDS = 120
 _MOST_IDLE = 2
@@ -66,9 +66,13 @@ def ask(question: str, **arguments: Any) -> Any:
     else:
         reply = _reply(child, question, request)
     # One that was kept may have been killed meanwhile.
-    reply = reply or _reply(_Child(), question, request) or {"error": "it ended"}
-    if "error" in reply:
-        raise RunError(f"the benchmark's own code failed ({question}: {reply['error']})")
+    reply = reply or _reply(_Child(), question, request)
+    if reply is None:
+        raise GradingError(
+            f"the process that runs the benchmark's own code ended ({question})", Fault.MACHINERY
+        )
+    if "error" in reply:  # A log can cause this, or a time-out, so neither is the machinery's for sure.
+        raise GradingError(f"the benchmark's own code failed ({question}: {reply['error']})")
     return reply["answer"]
 
 
@@ -90,7 +94,7 @@ def _reply(child: _Child, question: str, request: bytes) -> dict[str, Any] | Non
     if answered:
         return dict(json.loads(line))
     if child.timed_out:
-        raise RunError(f"the benchmark's own code took over {_TIMEOUT_SECONDS} s ({question})")
+        raise GradingError(f"the benchmark's own code took over {_TIMEOUT_SECONDS} s ({question})")
     return None
 
 

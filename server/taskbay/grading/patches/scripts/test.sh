@@ -26,4 +26,6 @@ fi
 eval "$prelude"
 echo '>>>>> Start Test Output'
 (eval "$command")
+status=$?
 printf '\n%s\n' '>>>>> End Test Output'
+exit $status

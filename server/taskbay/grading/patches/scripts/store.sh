@@ -6,14 +6,11 @@ export HOME=/nonexistent XDG_CONFIG_HOME=/nonexistent GIT_CONFIG_NOSYSTEM=1 LC_A
 export GIT_DIR="$store" GIT_WORK_TREE="$PWD" GIT_INDEX_FILE="$tmp/index"
 export GIT_OBJECT_DIRECTORY="$tmp/objects" GIT_ALTERNATE_OBJECT_DIRECTORIES="$store/objects"
 
-# Adds the paths on stdin. A folder is a nested repository, whose files count like any others.
-add_paths() {
-    xargs -0 sh -c 'for path; do
-        if [ -L "$path" ] || [ -f "$path" ]; then printf "%s\0" "$path"
-        elif [ -d "$path" ]; then find "./$path" -name .git -prune -o \( -type f -o -type l \) -print0
-        fi
-    done' sh >"$tmp/paths"
-    git update-index --add --replace -z --stdin <"$tmp/paths"
+# The files and links at the paths on stdin that pass find's tests in "$@". A missing path has none.
+# A folder is a nested repository, whose files count like any others.
+list_files() {
+    xargs -0r printf './%s\0' | tests="$*" xargs -0r sh -c \
+        'find "$@" -name .git -prune -o \( -type f -o -type l \) $tests -print0 2>/dev/null; [ $? -le 1 ]' sh
 }
 
 staged_patch() {

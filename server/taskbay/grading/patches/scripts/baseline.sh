@@ -5,8 +5,10 @@
     : >"$tmp/tracked"
     if [ -d .git ]; then
         # Copying packed objects is far quicker than compressing the files again.
-        echo 'HEAD^{tree}' | git --git-dir=.git pack-objects -q --revs --window=0 "$store/objects/pack/pack" >/dev/null
+        echo 'HEAD^{tree}' | git --git-dir=.git pack-objects -q --revs --indexed-objects --window=0 "$store/objects/pack/pack" >/dev/null
         git --git-dir=.git ls-files -z >"$tmp/tracked"
+        git --git-dir=.git ls-files -z --stage >"$store/staged"
+        git --git-dir=.git ls-tree -z -r HEAD >"$store/committed"
     fi
 )
 export GIT_OBJECT_DIRECTORY="$store/objects"
@@ -33,7 +35,8 @@ echo '* -text !eol !crlf !diff !filter !ident !working-tree-encoding' >"$store/i
 } >"$store/ignored"
 
 git ls-files -z --others --exclude-from="$store/ignored" >"$tmp/untracked"
-cat "$tmp/tracked" "$tmp/untracked" | add_paths
+cat "$tmp/tracked" "$tmp/untracked" | list_files >"$tmp/paths"
+git update-index --add --replace -z --stdin <"$tmp/paths"
 git update-ref refs/base "$(git write-tree)"
 chmod -R a+rX "$store"
 rm -r "$tmp"

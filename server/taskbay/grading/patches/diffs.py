@@ -7,7 +7,11 @@ _QUOTED = r'"(?:[^"\\\n]|\\.)*"'
 _GIT_HEADER = re.compile(rf"diff --git ({_QUOTED}|a/.*?) ({_QUOTED}|b/.*)")
 _HUNK = re.compile(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@")
 _SECTION = re.compile(rb"^(?=diff --git )", re.MULTILINE)
-_DATALESS = re.compile(rb"^Binary files .* differ\r?$", re.MULTILINE)
+_DATALESS = re.compile(
+    rb"^Binary files .* differ\r?$"
+    rb"|^@@ -[01](?:,[01])? \+[01](?:,[01])? @@\r?\n[-+]Subproject commit [0-9a-f]{40}",
+    re.MULTILINE,
+)
 
 
 def touched_paths(patch: str) -> list[str]:
@@ -32,7 +36,7 @@ def added_paths(patch: str) -> list[str]:
 
 
 def applicable(patch: bytes) -> bytes:
-    """`patch` with a final newline, less the binary files that it mentions but does not hold."""
+    """`patch` with a final newline, less the binaries and submodules that it mentions but does not hold."""
     kept = b"".join(section for section in _SECTION.split(patch) if not _DATALESS.search(section))
     if not kept.strip():
         return b""

@@ -121,9 +121,8 @@ class SweAdapter(Adapter[SweKey]):
 
     async def grade(self, task: Task, key: SweKey, submission: Submission, lease: Lease) -> Outcome:
         spec = self._spec(task, key.instance, grading=True)
-        return await self._grader.grade(
-            SweTests(key.suite), self.key_digest(task, key), submission, lease, spec
-        )
+        digest = self.key_digest(task, key)
+        return await self._grader.grade(SweTests(key.suite), digest, submission, lease, spec)
 
     async def solve(self, task: Task, key: SweKey, player: Player) -> None:
         if not key.suite.gold or not (sandbox := player.session.sandbox):

@@ -43,7 +43,8 @@ def choose(files: Sequence[str], dataset: str | None, split: str | None) -> list
                 )
             chosen = matching
     splits = set(map(_split, chosen))
-    if usual := None if split else next((name for name in _USUAL_SPLITS if name in splits), None):
+    usual = next((name for name in _USUAL_SPLITS if name in splits), None)
+    if usual and not split:
         return [name for name in chosen if _split(name) == usual]
     return chosen
 

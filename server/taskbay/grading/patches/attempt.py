@@ -66,12 +66,12 @@ class Attempt:
         self.info["test_seconds"] = round(time.monotonic() - started, 3)
         return self._exit_code
 
-    async def check_undisturbed(self, test_source: str) -> None:
+    def check_undisturbed(self, test_source: str) -> None:
         """For tests that have failed: raises if the machine may have made them fail."""
-        if self._exit_code in _KILLED_CODES or await asyncio.to_thread(_KILLED.search, self.log):
+        if self._exit_code in _KILLED_CODES or _KILLED.search(self.log):
             raise GradingError("the tests were killed")
         # Tests that are about a full disk speak of one whenever they fail.
-        if not FULL_DISK.search(test_source) and await asyncio.to_thread(FULL_DISK.search, self.log):
+        if not FULL_DISK.search(test_source) and FULL_DISK.search(self.log):
             raise GradingError("the tests ran out of disk space")
 
     async def compare(self, name: str, run: Callable[["Attempt"], Awaitable[T]]) -> T:

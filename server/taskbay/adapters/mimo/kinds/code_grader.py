@@ -1,6 +1,7 @@
 """From a code task's patch to its reward. Exports carry a copy, so it imports nothing of the server's."""
 
 import asyncio
+import os
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -34,10 +35,11 @@ class CodeTests:
         diff, shell = patch.diff.decode(errors="replace"), await attempt.fresh_shell()
         guard = Guard(runner=_TEST_HARNESS, free=tuple(filter(self._is_free, touched_paths(diff))))
         kept, put_back = await apply(shell, patch, self.patch, guard)
-        attempt.info.update(files_changed=len(kept), files_put_back=put_back[:20], exit_code=None)
+        names = [os.fsencode(path).decode(errors="replace") for path in put_back[:20]]
+        attempt.info.update(files_changed=len(kept), files_put_back=names, exit_code=None)
         exit_code = attempt.info["exit_code"] = await attempt.run_tests(shell, self.command, self.seconds)
         if exit_code:
-            await attempt.check_undisturbed(self.patch)
+            attempt.check_undisturbed(self.patch)
             return f"the tests ended with exit code {exit_code}"
         tally = await asyncio.to_thread(Tally.of, attempt.log)
         if not kept or not is_doubtful(tally, diff):
@@ -54,7 +56,7 @@ class CodeTests:
             if error.fault is not Fault.TIMED_OUT:  # Hidden tests may well hang until the fix is in.
                 raise
             attempt.log = error.output
-        await attempt.check_undisturbed(self.patch)
+        attempt.check_undisturbed(self.patch)
         # Only now, as many tasks unpack their scripts when the tests start.
         scripts = await run_chore(shell, _PRINT_SCRIPTS, "reading the test scripts")
         return await asyncio.to_thread(Baseline.of, attempt.log, f"{self.command}\n{scripts}")

@@ -143,7 +143,7 @@ class Listed(Instance):
         )
 
     def row_obstacle(self) -> str | None:
-        return super().row_obstacle() or (None if self.fail_to_pass else "FAIL_TO_PASS is empty")
+        return super().row_obstacle() if self.fail_to_pass else "FAIL_TO_PASS is empty"
 
     def _listed_suite(self, command: str, runner: tuple[str, ...] = (), **fields: Any) -> Suite:
         expected = (

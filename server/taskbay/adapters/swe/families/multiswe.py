@@ -115,9 +115,9 @@ class MultiSwe(Instance):
         return {"language": self.lang}
 
     def row_obstacle(self) -> str | None:
-        return super().row_obstacle() or (
-            None if self._fail_to_pass() else "the row lists no test that a fix mends"
-        )
+        if not self._fail_to_pass():
+            return "the row lists no test that a fix mends"
+        return super().row_obstacle()
 
     def package_obstacle(self) -> str | None:
         if reason := super().package_obstacle():
@@ -146,7 +146,7 @@ class MultiSwe(Instance):
             ),
         )
 
-    def _mended(self) -> tuple[str, ...]:
+    def _fail_to_pass(self) -> tuple[str, ...]:
         return self.f2p_tests + self.s2p_tests + self.n2p_tests
 
     def _parser(self) -> str:

@@ -47,9 +47,7 @@ class R2e(Instance):
         return DELETE_BYTE_CODE
 
     def row_obstacle(self) -> str | None:
-        return super().row_obstacle() or (
-            None if self.expected_output_json else "expected_output_json is empty"
-        )
+        return super().row_obstacle() if self.expected_output_json else "expected_output_json is empty"
 
     def suite(self) -> Suite:
         recorded = self.expected_output_json.items()

@@ -49,9 +49,9 @@ def maven_classes(log: str) -> dict[str, str]:
         elif totals := _TOTALS.search(line):
             _, failures, errors, skipped = map(int, totals.groups())
             _, named, tail = line.rpartition(" in ")
-            if name := tail.strip().rstrip(".:;") if named else running:
-                status = "FAILED" if failures or errors else "SKIPPED" if skipped else "PASSED"
-                results.setdefault(name, status)
+            name = tail.strip().rstrip(".:;") if named else running
+            if name:
+                results.setdefault(name, _worst(FAILED=failures + errors, SKIPPED=skipped))
             running = ""
     return {**maven_builds(log), **junit.fragments(log), **results}
 
@@ -65,9 +65,12 @@ def maven_modules(log: str) -> dict[str, str]:
             results[line[info.end() : outcome.start()]] = _OUTCOMES[outcome[1]]
         elif totals := _TOTALS.search(line):
             run, failures, errors, skipped = map(int, totals.groups())
-            clean = "SKIPPED" if skipped == run else "PASSED"
-            results.setdefault(_FIRST_TOTALS, "FAILED" if failures else "ERROR" if errors else clean)
+            results.setdefault(_FIRST_TOTALS, _worst(FAILED=failures, ERROR=errors, SKIPPED=skipped == run))
     return results
+
+
+def _worst(**counts: int) -> str:
+    return next((status for status, count in counts.items() if count), "PASSED")
 
 
 def gradle_console(log: str) -> dict[str, str]:

@@ -68,7 +68,7 @@ class SweTests:
         results = await asyncio.to_thread(read_results, suite, log, xml)
         attempt.info.update(results.info)
         if not results.resolved:
-            await attempt.check_undisturbed(suite.test_patch + suite.command)
+            attempt.check_undisturbed(suite.test_patch + suite.command)
         return results
 
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 
-from taskbay.runs.training import Gym, group_advantages
+from taskbay.training import Gym, group_advantages
 
 source, model = sys.argv[1:]
 policy, gym = openai.OpenAI(), Gym(source)

@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.parquet
 
 from taskbay import Bay
-from taskbay.runs.training import Gym, compute_score
+from taskbay.training import Gym, compute_score
 
 source, destination = sys.argv[1:]
 gym = Gym(source)

@@ -3,8 +3,8 @@
 import logging
 import math
 import secrets
-from collections.abc import AsyncIterator, Hashable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -15,9 +15,11 @@ from pydantic import BaseModel, ValidationError
 
 from taskbay import demo
 from taskbay.adapters.base import HasTables, NoSolutionError
-from taskbay.catalog import files, search, tables
+from taskbay.catalog import export, files, predictions, search, tables
 from taskbay.catalog.config import home_folder, load_config
+from taskbay.catalog.predictions import Answer, Grade
 from taskbay.catalog.search import Filters
+from taskbay.catalog.sources import Needs, SourceView, key_digests, source_files, source_view, task_needs
 from taskbay.catalog.tasksets import Catalog, Entry
 from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
 from taskbay.catalog.workspaces import Workspaces
@@ -26,15 +28,19 @@ from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, not_running
 from taskbay.episodes.grader import ServedTask
 from taskbay.episodes.manager import Capacity, Episodes, Labels
+from taskbay.episodes.records import Records, open_records
 from taskbay.episodes.store import PRIVATE_PREFIX, Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
 from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Load, Result, RunCard
+from taskbay.grading.faults import TABLE, Evidence, Fault
 from taskbay.model import (
+    InfraError,
     InputError,
     JsonObject,
     Limits,
     NotFoundError,
+    Task,
     ToolError,
     describe,
     explain,
@@ -126,6 +132,11 @@ class Bay:
         except BaseExceptionGroup as errors:
             raise _unwrapped(errors) from None
 
+    @staticmethod
+    def open_records(home: str | Path | None = None) -> AbstractAsyncContextManager[Records]:
+        """The stored runs alone, for reports: no source is read, and no server starts."""
+        return open_records(home_folder(home))
+
     @property
     def is_demo(self) -> bool:
         return self.catalog.tasksets.keys() == demo.FOLDERS.keys()
@@ -137,7 +148,41 @@ class Bay:
     def load(self) -> Load:
         return self.episodes.load()
 
+    @property
+    def sources(self) -> dict[str, SourceView]:
+        """By task set."""
+        return {name: source_view(taskset) for name, taskset in self.catalog.tasksets.items()}
+
+    def source_files(self) -> list[Path]:
+        """The files and folders that tasks and their answers are read from."""
+        return source_files(self.catalog)
+
+    @property
+    def isolates(self) -> bool:
+        """Whether sandboxes keep an agent from this machine's files."""
+        return self.provider.isolates
+
+    async def has_image(self, image: str) -> bool:
+        try:
+            return await self.provider.has_image(image)
+        except InfraError:
+            return False
+
+    async def image_id(self, image: str) -> str | None:
+        """What the name stands for here and now, if that can be told."""
+        try:
+            return await (await self.provider.resolve()).image_id(image)
+        except InfraError:
+            return None
+
     # Looking tasks up. None of these loads a `Key`.
+
+    def indexed_task(self, task: str) -> Task:
+        """At once: it may lack its prompt, and the sources are not checked for changes."""
+        return self.catalog.resolve(task).task
+
+    async def task_needs(self, task: str) -> Needs:
+        return await task_needs(self.catalog.resolve(task), self.provider)
 
     async def task_ref(self, task: str) -> str:
         """The full ref of the task that an id, alias or ref names."""
@@ -184,13 +229,18 @@ class Bay:
         obstacle = found.unrunnable or await entry.adapter.obstacle(found, self.provider)
         place = await self._workspaces.locate(entry, found)
         shown = {"title", "facets", "brief", "prompt", "system_prompt", "tools", "limits", "systems"}
+        top_files: list[str] | None = None  # While the workspace is still in an image.
+        if isinstance(place, Path):
+            top_files = files.top_level(place)
+        elif not place:
+            top_files = []
         return TaskView(
             **{name: getattr(found, name) for name in {*shown, "withheld", "warnings"}},
             ref=found.ref,
             format=entry.taskset.format,
             setup={**found.setup, "image": found.image} if found.image else found.setup,
             rollout_args={**entry.taskset.common.rollout, **found.rollout_args},
-            files=files.top_level(place) if isinstance(place, Path) else None if place else [],
+            files=top_files,
             prev=_neighbour(entry, -1),
             next=_neighbour(entry, +1),
             aliases=[*found.aliases, *self.catalog.twins(entry)],
@@ -241,6 +291,32 @@ class Bay:
         self._open_tables[key] = opened
         return await anyio.to_thread.run_sync(opened.read, limit, offset)
 
+    # Using a task's `Key` with no episode.
+
+    async def key_digests(self, tasks: Iterable[str]) -> dict[str, str]:
+        """Each changes with the gold, hidden tests or image name. Keep them private, as a `Key` is."""
+        return await anyio.to_thread.run_sync(key_digests, self.catalog, tasks, abandon_on_cancel=True)
+
+    async def export_task(self, task: str, folder: Path) -> None:
+        """Writes it in Harbor's layout, answers included, as the new `folder`."""
+        await export.export_task(self.catalog.resolve(task), folder)
+
+    def read_answers(self, path: Path) -> list[Answer | Grade]:
+        """In file order. A row that cannot be graded is a `Grade` already, with no reward and its fault."""
+        return predictions.read_answers(self.catalog, path)
+
+    @property
+    def bulk_tasksets(self) -> set[str]:
+        return set(predictions.bulk_graders(self.catalog))
+
+    async def grade_in_bulk(self, answers: Sequence[Answer], emit: Callable[[Grade], None]) -> None:
+        """Emits grades in order, and stores nothing. The answers are all for one of `bulk_tasksets`."""
+        await predictions.grade_in_bulk(self.catalog, answers, emit)
+
+    async def grade_log(self, task: str, log: Path) -> Grade:
+        """Scores a saved test log, and runs nothing."""
+        return await predictions.grade_log(self.catalog, task, log)
+
     # Starting episodes.
 
     async def start_episode(
@@ -276,7 +352,8 @@ class Bay:
         """Grades an answer with no work behind it: a query, a text or a patch."""
         if not isinstance(answer, str):
             raise InputError(f"answer must be text, not {type(answer).__name__}")
-        Submit.parse({"answer": (answer := printable(answer))})
+        answer = printable(answer)
+        Submit.parse({"answer": answer})
         labels = _checked(Labels, {"run": run, "sample": sample})
         episode = await self.episodes.grade(task, answer, **vars(labels))
         return await episode.watch(wait_seconds)
@@ -344,6 +421,16 @@ class Bay:
         """Ends it Unscored, for a fault of the harness such as a model endpoint that is down."""
         return await self._end(episode, Ending("failed", reason), None)
 
+    async def stop_episode(self, episode: str, fault: Fault, reason: str) -> EpisodeView:
+        """Ends it for a harness that names what happened. The table of faults says whether a 0 may follow."""
+        if TABLE[fault].zero_needs is Evidence.NEVER:
+            return await self.fail_episode(episode, reason)
+        return await self.expire_episode(episode, reason)
+
+    async def is_graded_in_place(self, episode: str) -> bool:
+        """Whether its submission is the agent's own sandbox, which goes when the episode ends."""
+        return bool((await self.episodes.store.ownership(episode)).held)
+
     async def regrade(self, episode: str, *, wait_seconds: float | None = None) -> EpisodeView:
         """Grades an Unscored episode's stored submission again. A score is final, and comes back as it is."""
         await self.episodes.regrade(episode)
@@ -378,6 +465,11 @@ class Bay:
         if name not in names:
             raise NotFoundError(f"episode {episode} has no file {name!r}. {suggest(name, names)}")
         return await self.episodes.store.file(episode, name)
+
+    async def all_episode_files(self, episode: str) -> dict[str, bytes]:
+        """With the private ones, which may quote answers: for the user's own disk, and no surface."""
+        store = self.episodes.store
+        return {name: await store.file(episode, name) for name in await store.file_names(episode)}
 
     async def annotate_episode(
         self, episode: str, notes: JsonObject, files: Mapping[str, bytes] | None = None
@@ -424,6 +516,17 @@ class Bay:
     async def run_results(self, run: str) -> list[Result]:
         """Every attempt of a run, oldest first, as `runs.reports.summary.Outcomes` takes them."""
         return await self.episodes.store.results(run)
+
+    async def run_files(self, run: str, name: str) -> dict[str, bytes]:
+        """By episode, a file that the run's harness has kept with each. It may be a private one."""
+        return await self.episodes.store.run_files(run, name)
+
+    async def rename_run(self, old: str, new: str) -> None:
+        await self.episodes.store.rename_run(old, new)
+
+    async def recover(self) -> None:
+        """Settles now the episodes that dead servers have left."""
+        await self.episodes.recover()
 
     async def _find(self, ref: str) -> ServedTask:
         entry = await self.catalog.find(ref)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from taskbay import demo
+from tests.support.runs import GOLD, SQL
 from tests.support.servers import json_lines, taskbay
 from tests.support.toy import write_toy
 
@@ -65,6 +66,20 @@ def test_check_finds_unsound_tasks_and_serve_can_be_limited_to_the_rest(tmp_path
     assert [task["ref"] for task in json_lines(taskbay("tasks", source, "--only", sound, "--json"))] == [
         "toy/t0"
     ]
+
+
+def test_check_saves_the_error_of_a_grader_that_crashed(tmp_path):
+    (tmp_path / "crash").touch()
+    result = taskbay("check", write_toy(tmp_path, {"secret": "MARKER"}), "--save-logs", tmp_path / "logs")
+    assert (result.returncode, "got no score" in result.stdout, "MARKER" in result.stdout) == (1, True, False)
+    assert "KeyError: 'MARKER'" in (tmp_path / "logs" / "toy%2Ft0" / "gold-1" / "error.txt").read_text()
+
+
+def test_grading_in_bulk_tells_the_raw_reward(tmp_path):
+    rows = [{"task": "0", "answer": answer} for answer in (GOLD, "SELECT 'no'", None)]
+    (predictions := tmp_path / "p.json").write_text(json.dumps(rows))
+    result = taskbay("grade", SQL, "--predictions", predictions, "--json")
+    assert [line["info"]["raw_reward"] for line in json_lines(result)] == [1, 0, None]
 
 
 def test_doctor_names_missing_images(tmp_path, base_image):

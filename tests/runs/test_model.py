@@ -1,3 +1,4 @@
+import gzip
 import json
 import socket
 
@@ -158,7 +159,7 @@ def test_time_that_a_failing_endpoint_used_up_is_not_the_models_zero(
     server, tmp_path, skip_minutes, monkeypatch, script, reward
 ):
     """A script gives each reply, and the minutes that it takes."""
-    monkeypatch.setattr("taskbay.runs.rollouts.model.MAX_FAILURES_IN_A_ROW", 1)
+    monkeypatch.setattr("taskbay.runs.rollouts.attempt.MAX_FAILURES_IN_A_ROW", 1)
     server.replies = [lambda _, step=step: skip_minutes(step[0]) or step[1] for step in script]
     result = run(server, "--timeout-minutes", 20, source=write_toy(tmp_path, {"systems": {"crm": ["find"]}}))
     (outcome,) = lines(result)
@@ -184,6 +185,33 @@ def test_an_endpoint_failure_is_unscored(server, reply, requests, reason):
     assert (result.exit_code, outcome["reward"]) == (1, None)
     assert reason in outcome["reason"]
     assert reply is HANG or len(server.requests) == requests
+
+
+@pytest.mark.parametrize(("status", "reason"), [(200, "went on for over 2 MB"), (400, "HTTP 400")])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_answer_is_read_only_up_to_a_size(server, monkeypatch, status, reason, is_packed):
+    """It promises more than it sends, so reading to its end would break the connection."""
+    monkeypatch.setattr("taskbay.runs.rollouts.endpoint.MAX_REPLY_BYTES", 2**21)
+    body, headers = b" " * 2**22, {"Content-Length": 2**40}
+    if is_packed:
+        body, headers = gzip.compress(body), {**headers, "Content-Encoding": "gzip"}
+    server.replies = [Raw(status, body, headers)]
+    outcome = play(server)
+    assert (outcome["reward"], reason in outcome["reason"], len(server.requests)) == (None, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("reply", "reward"),
+    [
+        (completion("41?</think>42"), 1),
+        (completion("<think>42", "length"), 0),
+        (completion(None, reasoning_content="42"), 0),
+        (completion([{"type": "reasoning", "text": "41?"}, {"type": "text", "text": "42"}]), 1),
+    ],
+)
+def test_reasoning_is_never_the_answer(server, tmp_path, reply, reward):
+    server.replies = [reply]
+    assert play(server, source=write_toy(tmp_path))["reward"] == reward
 
 
 def test_passing_failures_and_refused_fields_cost_nothing(server):

@@ -17,6 +17,14 @@ from tests.support.toy import write_toy
 
 AGENT = Path(__file__).with_name("mcp_agent.py")
 UNCONFINED = ["--agent-sandbox", "none"]
+ONE_REQUEST = """
+import json, os, sys
+from urllib.request import Request, urlopen
+body = {"jsonrpc": "2.0", "id": 1, "method": sys.argv[1], "params": {"name": "find", "arguments": {}}}
+headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+headers["Authorization"] = "Bearer " + os.environ["TASKBAY_MCP_TOKEN"]
+urlopen(Request(os.environ["TASKBAY_MCP_URL"], json.dumps(body).encode(), headers))
+"""
 
 
 @pytest.fixture
@@ -71,7 +79,7 @@ def test_a_program_that_is_shown_the_folder_of_a_source_file_is_marked(tmp_path,
 
 def test_naming_a_source_in_the_command_does_not_show_it(tmp_path, home, bubblewrap):
     source = write_toy(tmp_path)
-    assert play(source, ["cat", "--", source], *bubblewrap)["reward"] == 0
+    assert play(source, ["cat", "--", source], *bubblewrap)["reward"] is None
     assert "No such file" in log_of(home)
     refused = cli("run", source, "--agent", "true", "--agent-path", source, *bubblewrap)
     assert (refused.exit_code, "must not see" in refused.stderr) == (2, True)
@@ -107,16 +115,22 @@ def test_a_prompt_is_one_argument_and_never_code(tmp_path, home):
 
 
 @pytest.mark.parametrize(
-    ("script", "reason"),
+    ("script", "reward", "reason"),
     [
-        ("true", "the agent exited with nothing submitted"),
-        ("head -c 9000000 /dev/zero; echo; echo oops >&2; exit 3", "status 3 (oops)"),
-        ("kill -9 $$", "status -9"),
+        ("true", None, "the agent exited and never connected"),
+        ("head -c 9000000 /dev/zero; echo; echo oops >&2; exit 3", None, "status 3 (oops)"),
+        ("exec no-such-program", None, "status 127"),
+        ("{client} ping; exit 1", None, "before it called a tool"),
+        ("{client} ping; kill -9 $$", None, "status -9"),
+        ("{client} ping", 0, "the agent exited with nothing submitted"),
+        ("{client} tools/call; exit 1", 0, "status 1"),
+        ("{client} tools/call; kill -9 $$", 0, "status -9"),
     ],
 )
-def test_a_program_that_does_not_submit_earns_zero(tmp_path, home, script, reason):
-    outcome = play(write_toy(tmp_path), ["sh", "-c", script], *UNCONFINED)
-    assert outcome["reward"] == 0
+def test_a_program_that_does_not_submit_earns_zero_if_it_got_going(tmp_path, home, script, reward, reason):
+    words = ["sh", "-c", script.format(client=shlex.join([sys.executable, "-c", ONE_REQUEST]))]
+    outcome = play(write_toy(tmp_path, {"systems": {"crm": ["find"]}}), words, *UNCONFINED)
+    assert outcome["reward"] == reward
     assert reason in outcome["reason"]
     assert len(log_of(home)) < 2**21
 
@@ -134,7 +148,7 @@ def test_nothing_that_a_program_started_outlives_its_episode(tmp_path, skip_minu
         rest = threads.submit(watch)
         script = f"exec 3> {pipe}; sleep 600 & echo {ending} >&3; {ending}"
         outcome = play(write_toy(tmp_path), ["sh", "-c", script], *UNCONFINED)
-        assert (rest.result(), outcome["reward"]) == (b"", 0)
+        assert (rest.result(), outcome["reward"]) == (b"", None)
     assert ("the time limit" in outcome["reason"]) == (ending == "wait")
 
 

@@ -5,6 +5,7 @@ import subprocess
 import threading
 import time
 from contextlib import closing, contextmanager
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -122,6 +123,30 @@ def test_a_ref_that_now_names_another_question_is_not_resumed(server, tmp_path):
     assert play(server, *root, source=source)["reward"] == 1
     source.write_text(json.dumps(QUESTIONS[1:2]))
     assert "rows/0 has changed since" in run(server, *root, source=source).stderr
+
+
+def test_a_score_by_another_gold_is_not_resumed_but_an_unscored_episode_is(server, tmp_path, home):
+    source, root = tmp_path / "rows.json", ["-o", f"db_root={FERRIES / 'dev_databases'}"]
+    server.replies = [submit(GOLD)]
+    for gold, reward in [("SELECT broken", None), (GOLD, 1), (GOLD, 1)]:
+        source.write_text(json.dumps([{**QUESTIONS[0], "SQL": gold}]))
+        assert play(server, *root, source=source)["reward"] == reward
+    source.write_text(json.dumps([{**QUESTIONS[0], "SQL": "SELECT 1"}]))
+    refused = run(server, *root, source=source)
+    assert (refused.exit_code, "rows/0 has changed its gold" in refused.stderr) == (2, True)
+    with closing(sqlite3.connect(home / "store.sqlite")) as store, store:  # As older versions left it.
+        store.execute("DELETE FROM files WHERE name = 'private/graded-by.json'")
+    assert (play(server, *root, source=source)["reward"], len(server.requests)) == (1, 1)
+
+
+def test_another_image_is_refused_and_a_rebuilt_one_is_told(server, tmp_path, image, monkeypatch, caplog):
+    source, server.replies = write_toy(tmp_path, {"image": image}), [tool_calls(("submit", {}))]
+    for content in ("first", "first", "second"):
+        assert not caplog.text
+        monkeypatch.setattr("taskbay.bay.Bay.image_id", AsyncMock(return_value=content))
+        assert play(server, "--sandbox", "local", source=source)["reward"] == 0
+    assert "images have changed" in caplog.text
+    assert "--fresh" in run(server, "--sandbox", "local", "--image", "t0=other", source=source).stderr
 
 
 def test_unscored_work_that_lived_in_its_sandbox_is_played_again(server, tmp_path, image):

@@ -5,22 +5,72 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskbay.runs.rollouts.tags import bare_query, final_answer, tags
-from tests.support.judge import text_of
+from tests.support.judge import completion, text_of
 from tests.support.runs import GOLD, play
 from tests.support.toy import write_toy
 
-PIECES = ["<action>", "</action>", "<ANSWER>", "</answer>", "<think>", "</think>", "<THINK>", "x", "\n", "<"]
+PIECES = ["<action>", "</action>", "<ANSWER>", "</answer>", "x", "\n", "<"]
+NOISE = st.lists(st.sampled_from(PIECES), max_size=12).map("".join)
 
 
-@given(st.lists(st.sampled_from(PIECES), max_size=16).map("".join))
-def test_tags_are_those_that_the_plain_patterns_find(reply):
-    shown = re.sub(r"<think>.*?</think>", "", reply, flags=re.DOTALL)
-    expected = re.findall(r"<(action|answer)>(.*?)</\1>", shown, flags=re.DOTALL | re.IGNORECASE)
-    assert [(tag.name, tag.body) for tag in tags(reply)] == [(name.lower(), body) for name, body in expected]
+@given(
+    NOISE, st.sampled_from(["<think>{}</think>", "{}</think>", "[THINK]{}[/THINK]", "{}</think>{}</think>"])
+)
+def test_nothing_in_reasoning_counts(draft, form):
+    reasoning = form.format(draft, draft)
+    assert tags(reasoning) == tags(f"<think>{draft}") == []
+    assert [tag.body for tag in tags(f"{reasoning}<answer>y</answer>")] == ["y"]
+
+
+@given(NOISE)
+def test_a_final_pair_counts_whatever_came_before(noise):
+    assert tags(f"{noise}<answer>y</answer>")[-1].body == "y"
+
+
+@pytest.mark.parametrize(
+    ("reply", "name", "body"),
+    [
+        ("No <action> now, so the `<answer>` tag: <answer>y</answer>", "answer", "y"),
+        ("<action>y</action> and later an <answer> or another <action>.", "action", "y"),
+        ("<answer>y</answer> is between <answer> and </answer>, not <action>...</action>", "answer", "y"),
+        ("I need no <think> here. <answer>y</answer>", "answer", "y"),
+        ("<action>echo <answer>y</answer></action>", "action", "echo <answer>y</answer>"),
+        ("<answer>SELECT '<answer>'</answer>", "answer", "SELECT '<answer>'"),
+        ("<answer></answer>", "answer", ""),
+    ],
+)
+def test_a_tag_that_is_only_named_is_not_used(reply, name, body):
+    assert [(tag.name, tag.body) for tag in tags(reply)] == [(name, body)]
 
 
 def test_a_flood_of_unclosed_tags_is_read():
-    assert [tag.body for tag in tags("<think><action>" * 200_000 + "<answer>x</answer>")] == ["x"]
+    assert [tag.body for tag in tags("a <think><action>" * 100_000 + "<answer>x</answer>")] == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("stop", "finish_reason", "told", "reward"),
+    [
+        ("</answer>", "stop", {}, 1),
+        ("other", "stop", {"stop_reason": "</answer>"}, 1),
+        ("</answer>", "stop", {"stop_reason": None}, 0),
+        ("</action>", "stop", {}, 0),
+        ("</answer>", "length", {}, 0),
+    ],
+)
+def test_a_closing_tag_that_was_a_stop_string_is_put_back(server, stop, finish_reason, told, reward):
+    server.replies = [completion(f"<answer>{GOLD}", finish_reason)]
+    server.replies[0].body["choices"][0].update(told)
+    assert (
+        play(server, "--protocol", "text", "--max-steps", 1, "-o", f"rollout.stop={stop}")["reward"] == reward
+    )
+
+
+def test_a_cut_reply_of_a_model_that_starts_in_reasoning_is_all_reasoning(server):
+    server.replies = [
+        "Hm.</think><action>SELECT 1</action>",
+        completion(f"<answer>{GOLD}</answer>?", "length"),
+    ]
+    assert play(server, "--protocol", "text", "--max-steps", 2)["reward"] == 0
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,4 @@
+import copy
 import json
 import math
 import multiprocessing
@@ -16,8 +17,8 @@ from taskbay import Bay
 from taskbay.episodes.tools import MAX_TEXT_CHARACTERS
 from taskbay.model import InfraError, InputError, NotFoundError
 from taskbay.runs.rollouts.settings import Settings
-from taskbay.runs.training import Gym, compute_score, group_advantages, service
-from taskbay.runs.training.gym import _start
+from taskbay.training import Gym, compute_score, group_advantages, service
+from taskbay.training.gym import _start
 from tests.support.runs import FERRIES, GOLD, QUESTIONS
 from tests.support.toy import write_toy
 
@@ -90,7 +91,7 @@ def test_compute_score_marks_what_is_unscored(scorer):
     assert scorer(f"<think>…</think><answer>{GOLD}</answer>", "rows/0", {"a": 1}) == {"score": 1, "scored": 1}
     assert scorer("I give up.", 0, reward_router_address=None) == {"score": 0, "scored": 1}
     broken = scorer("SELECT 1", "rows/4")
-    assert math.isnan(broken["score"]) and broken["scored"] == 0
+    assert broken == {"score": 0, "scored": 0}
     assert scorer("SELECT 1", "rows/4", unscored=-1.0)["score"] == -1
     assert scorer("x" * (MAX_TEXT_CHARACTERS + 1), 0) == {"score": 0, "scored": 1}
     with pytest.raises(NotFoundError):
@@ -120,8 +121,63 @@ async def test_a_pickled_env_goes_on_and_an_event_loop_is_no_obstacle(gym):
     assert pickle.loads(pickle.dumps(env)).step(f"<answer>{GOLD}</answer>").reward == 1
 
 
+def test_copies_never_share_a_reward(gym):
+    first = copy.deepcopy(gym.env())
+    first.reset("rows/0")
+    for duplicate in (copy.copy, copy.deepcopy):
+        with pytest.raises(InputError, match=r"gym\.group"):
+            duplicate(first)
+    idle, quitter, closer = (pickle.loads(pickle.dumps(first)) for _ in range(3))
+    first.step("<action>SELECT 1</action>")
+    late = pickle.loads(pickle.dumps(first))
+    closer.close()
+    assert quitter.give_up() == 0
+    assert first.step(f"<answer>{GOLD}", trimmed=True).reward == 1
+    assert idle.step("<answer>SELECT 1</answer>").reward == 0
+    with pytest.raises(InputError, match="a copy"):
+        late.step("<answer>SELECT 1</answer>")
+
+
+@pytest.mark.parametrize("way", ["close", "reset", "with", "collected"])
+def test_a_dropped_episode_is_not_graded_under_auto_submit(gym, way):
+    env = gym.env(auto_submit=True)
+    env.reset("rows/0")
+    env.step(f"<action>{GOLD}</action>")
+    episode = gym.call(Bay.list_episodes).episodes[0].episode
+    if way == "close":
+        env.close()
+    elif way == "reset":
+        env.reset("rows/1")
+    elif way == "with":
+        with env:
+            pass
+    else:
+        del env
+    view = gym.call(Bay.view_episode, episode)
+    assert (view.is_over, view.reward) == (True, None)
+
+
+async def test_a_closed_gym_grades_nothing():
+    with Gym(FERRIES) as gym:
+        env = gym.env(auto_submit=True)
+        env.reset("0")
+        env.step(f"<action>{GOLD}</action>")
+    env.close()
+    assert not service.is_running(gym._opening)
+    async with Bay.open(FERRIES) as bay:
+        assert [(each.status, each.reward) for each in (await bay.list_episodes()).episodes] == [
+            ("abandoned", None)
+        ]
+
+
+def test_the_former_import_path_works():
+    from taskbay.runs import training
+
+    assert (training.Gym, training.compute_score) == (Gym, compute_score)
+
+
 def test_unscored_samples_have_no_advantage_and_do_not_move_the_baseline():
-    assert group_advantages([1, None, 0, math.nan], scale=False) == [0.5, 0, -0.5, 0]
+    assert group_advantages([1, None, 0, math.nan, math.inf], scale=False) == [0.5, 0, -0.5, 0, 0]
     assert group_advantages([1, 0, None]) == pytest.approx([0.7071, -0.7071, 0], abs=1e-4)
     assert group_advantages([1, None]) == group_advantages([1, 1]) == [0, 0]
 
@@ -140,7 +196,7 @@ def test_a_killed_helper_is_an_error_and_then_replaced(tmp_path):
 
 
 def test_the_helper_ends_with_a_killed_trainer(tmp_path, home):
-    code = "import os, sys; from taskbay.runs.training import Gym; Gym(sys.argv[1]); os.kill(os.getpid(), 9)"
+    code = "import os, sys; from taskbay.training import Gym; Gym(sys.argv[1]); os.kill(os.getpid(), 9)"
     # The helper inherits stderr, so this returns only when it has gone.
     result = subprocess.run([sys.executable, "-c", code, write_toy(tmp_path)], capture_output=True)
     assert (result.returncode, result.stderr, list(home.glob("servers/*"))) == (-9, b"", [])

@@ -20,6 +20,21 @@ from taskbay.runs.rollouts.confinement import Confinement, confine, obstacle
 from taskbay.runs.rollouts.endpoint import OPENAI_URL, Endpoint
 from taskbay.runs.rollouts.model import ModelAgent
 from taskbay.runs.rollouts.program import ProgramAgent
+from taskbay.surfaces.access import Access
+
+
+class _AgentsOnly(Access):
+    """It notes the episodes whose agent has connected. No one is told the operator's token."""
+
+    def __init__(self) -> None:
+        super().__init__("127.0.0.1", operator_token=secrets.token_urlsafe(24))
+        self.connected: set[str] = set()
+
+    def episode_of(self, token: str) -> str | None:
+        episode = super().episode_of(token)
+        if episode:
+            self.connected.add(episode)
+        return episode
 
 
 @dataclass(frozen=True)
@@ -77,18 +92,18 @@ class ProgramOptions:
     @asynccontextmanager
     async def open(self, bay: Bay, model: str | None) -> AsyncIterator[Agent]:
         from taskbay.surfaces import http
-        from taskbay.surfaces.access import Access
 
         command, variables = Command.parse(self.agent or ""), passed_variables(self.agent_env or ())
         if command.uses("model") != bool(model):
             raise InputError("with --agent, --model fills {model} in the command: give both or neither")
         confinement = await anyio.to_thread.run_sync(self._confine, bay, command)
-        access = Access("127.0.0.1", operator_token=secrets.token_urlsafe(24))  # Which no one is told.
+        access = _AgentsOnly()
         with http.listen("127.0.0.1", 0) as listener:
             async with http.serving(bay, listener, access) as base:
                 yield ProgramAgent(
                     command,
                     lambda episode: (base + http.AGENT_PATH, access.agent_token(episode)),
+                    lambda episode: episode in access.connected,
                     model=model,
                     variables=variables,
                     confinement=confinement,

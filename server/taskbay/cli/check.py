@@ -31,9 +31,7 @@ async def check(
     failed = 0
     async with sources.open(quiet=True) as bay:
         refs = await selection.some_refs(bay)
-        unloaded = (
-            0 if selection.task else sum(len(t.edition.index.failures) for t in bay.catalog.select(None))
-        )
+        unloaded = 0 if selection.task else sum(len(source.failures) for source in bay.sources.values())
         with ExitStack() as stack:
             try:
                 listing = sound and stack.enter_context(sound.open("w", buffering=1, encoding="utf-8"))

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option
 
+from taskbay.catalog.predictions import Grade
 from taskbay.cli.options import AsJson, Concurrency, Sources
 from taskbay.cli.output import Tally, emit, note, outcome_line, progress
 from taskbay.model import InputError
@@ -33,8 +34,8 @@ async def grade(
     tally, refused, covered = Tally(), [], set[str | None]()
 
     @contextmanager
-    def showing(total: int) -> Iterator[Callable[[grading.Grade], None]]:
-        def show(grade: grading.Grade) -> None:
+    def showing(total: int) -> Iterator[Callable[[Grade], None]]:
+        def show(grade: Grade) -> None:
             tally.add(grade.reward)
             if grade.reward is not None:
                 covered.add(grade.task)
@@ -45,17 +46,17 @@ async def grade(
             yield show
 
     async with sources.open(quiet=True) as bay:
-        served = sum(taskset.edition.index.count for taskset in bay.catalog.select(None))
+        served = sum(source.task_count for source in bay.sources.values())
         if predictions:
-            answers = grading.read_answers(bay, predictions)
-            refused = [answer for answer in answers if isinstance(answer, grading.Grade)]
+            answers = bay.read_answers(predictions)
+            refused = [answer for answer in answers if isinstance(answer, Grade)]
             with showing(len(answers)) as show:
                 await grading.grade_answers(bay, answers, concurrency, show)
         elif logs:
             found = grading.find_logs(logs)
             with showing(len(found)) as show:
                 for log in found:
-                    show(await grading.grade_log(bay, log))
+                    show(await bay.grade_log(log.parent.name, log))
     for row in refused[:20]:
         note(f"taskbay: not graded: {row.reason}")
     if tally.scored and not tally.scored == len(covered) == served:

@@ -71,7 +71,7 @@ class Selection:
         filters: dict[str, list[str]] = {}
         for facet, value in pairs(self.filter, "--filter", "FACET=VALUE"):
             filters.setdefault(facet, []).append(value)
-        named = list(dict.fromkeys(bay.catalog.resolve(ref).task.ref for ref in self.task or ()))
+        named = list(dict.fromkeys(bay.indexed_task(ref).ref for ref in self.task or ()))
         if named and not (self.query or filters):
             return named[: self.limit]
         found = [card.ref for card in await bay.all_tasks(self.query, filters=filters)]
@@ -101,15 +101,18 @@ def _nested(settings: list[tuple[str, str]]) -> dict[str, Any]:
         if not dot or table == "rollout":
             with suppress(ValueError, RecursionError):
                 value = json.loads(text)
-        if dot and not isinstance(options.setdefault(table, {}), dict):
+        if not dot:
+            options[name] = value
+        elif isinstance(options.setdefault(table, {}), dict):
+            options[table][key] = value
+        else:
             raise InputError(f"--option {table} is given both as a value and as a table")
-        (options[table] if dot else options)[key if dot else name] = value
     return options
 
 
 def _report_failures(bay: Bay, most: int | None) -> None:
-    for taskset in bay.catalog.select(None):
-        failures = taskset.edition.index.failures
+    for source in bay.sources.values():
+        failures = source.failures
         for failure in failures[:most]:
             row = "" if failure.position is None else f", row {failure.position}"
             log.warning("not loaded: %s%s: %s", failure.file, row, failure.cause)

@@ -8,13 +8,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from taskbay.bay import Bay
 from taskbay.cli.options import AsJson
 from taskbay.cli.output import emit, harmless, note
-from taskbay.episodes.store import Store
+from taskbay.episodes.records import Records
 from taskbay.model import InputError, suggest
 from taskbay.runs.reports.estimates import Interval
 from taskbay.runs.reports.exports import EXPORTERS, write_export
-from taskbay.runs.reports.records import find_run, open_store
 from taskbay.runs.reports.summary import Outcomes, Summary
 
 _MOST_REASONS = 10
@@ -53,13 +53,13 @@ async def report(
         raise InputError("--to goes with --export")
     if export is not None and export not in EXPORTERS:
         raise InputError(f"there is no export {export!r}. {suggest(export, EXPORTERS)}")
-    async with open_store() as store:
+    async with Bay.open_records() as records:
         if list_runs:
-            await _list(store, as_json)
+            await _list(records, as_json)
             return 0
-        found = [await _load(store, name, sample) for name in names]
+        found = [await _load(records, name, sample) for name in names]
         if export:
-            await _export(store, *found[0], export, to)
+            await _export(records, *found[0], export, to)
         else:
             _show(found, by, as_json)
     return int(any(result.reward is None for _, outcomes in found for result in outcomes.counted))
@@ -68,7 +68,9 @@ async def report(
 def summary_line(summary: Summary) -> str:
     mean = "" if summary.mean is None else f"mean reward {_estimate(summary.mean, summary.interval)} over "
     parts = [f"{mean}{summary.scored} scored, {summary.unscored} unscored"]
-    parts += [f"pass@{rate.k} {_pass_rate(summary, rate.k)}" for rate in summary.pass_at[1:][-1:]]
+    if len(summary.pass_at) > 1:
+        k = summary.pass_at[-1].k
+        parts.append(f"pass@{k} {_pass_rate(summary, k)}")
     if summary.prompt_tokens or summary.completion_tokens:
         parts.append(f"{summary.prompt_tokens:,} tokens in, {summary.completion_tokens:,} out")
     if summary.exposed:
@@ -76,18 +78,18 @@ def summary_line(summary: Summary) -> str:
     return "; ".join(parts)
 
 
-async def _load(store: Store, wanted: str | None, sample: int | None) -> tuple[str, Outcomes]:
-    name = await find_run(store, wanted)
-    results = [result for result in await store.results(name) if sample in (None, result.sample)]
+async def _load(records: Records, wanted: str | None, sample: int | None) -> tuple[str, Outcomes]:
+    name = await records.find_run(wanted)
+    results = [result for result in await records.results(name) if sample in (None, result.sample)]
     if not results:
         raise InputError(f"the run {name} has no sample {sample}: they are numbered from 0")
     return name, Outcomes(results)
 
 
-async def _list(store: Store, as_json: bool) -> None:
+async def _list(records: Records, as_json: bool) -> None:
     table = [["run", "updated", "mean reward", "scored", "unscored"]]
-    for card in await store.runs():
-        summary = Outcomes(await store.results(card.name)).summary()
+    for card in await records.runs():
+        summary = Outcomes(await records.results(card.name)).summary()
         updated = f"{datetime.fromtimestamp(card.updated):%Y-%m-%d %H:%M}"
         table.append([card.name, updated, _mean(summary), str(summary.scored), str(summary.unscored)])
         if as_json:
@@ -96,14 +98,14 @@ async def _list(store: Store, as_json: bool) -> None:
         _print(table)
 
 
-async def _export(store: Store, name: str, outcomes: Outcomes, form: str, to: Path | None) -> None:
+async def _export(records: Records, name: str, outcomes: Outcomes, form: str, to: Path | None) -> None:
     episodes = outcomes.counted
     if not episodes:
         raise InputError(f"the run {name} has no outcome to export")
     if to:
-        await write_export(store, episodes, form, to)
+        await write_export(records, episodes, form, to)
     else:
-        async for part in EXPORTERS[form](store, episodes):
+        async for part in EXPORTERS[form](records, episodes):
             sys.stdout.buffer.write((harmless(part) if sys.stdout.isatty() else part).encode())
     note(f"{name}: {summary_line(outcomes.summary())}")
 
@@ -134,7 +136,9 @@ def _show(runs: Runs, by: list[str] | None, as_json: bool) -> None:
         if reasons := list(summary.unscored_reasons.items()):
             print(f"\nunscored in {name}")
             rest = sum(count for _, count in reasons[_MOST_REASONS:])
-            shown = [*reasons[:_MOST_REASONS], *[("for other reasons", rest)] * bool(rest)]
+            shown = reasons[:_MOST_REASONS]
+            if rest:
+                shown.append(("for other reasons", rest))
             _print([[f"  {count}", reason] for reason, count in shown])
 
 
@@ -177,9 +181,8 @@ def _pass_rate(summary: Summary, k: int) -> str:
 def _cell(summary: Summary | None) -> str:
     if summary is None:
         return "-"
-    return f"{_mean(summary)} n={summary.scored}" + (
-        f", {summary.unscored} unscored" * bool(summary.unscored)
-    )
+    unscored = f", {summary.unscored} unscored" if summary.unscored else ""
+    return f"{_mean(summary)} n={summary.scored}{unscored}"
 
 
 def _mean(summary: Summary) -> str:

@@ -21,8 +21,7 @@ from taskbay.runs.rollouts.settings import Settings
 _LIMITS = {"max_steps", "timeout_minutes", "auto_submit"}
 _TOKEN_COUNTS = ("prompt_tokens", "completion_tokens")
 _IDLE_PROGRAM = (
-    "taskbay: the agent never called a tool. It may lack a key (--agent-env) or a file (--agent-path). "
-    "After a change to its code, give --fresh."
+    "taskbay: the agent never called a tool. It may lack a key (--agent-env) or a file (--agent-path)."
 )
 
 
@@ -103,7 +102,8 @@ async def _play(job: Run, slots: list[Slot], concurrency: int, retry_unscored: b
         note(f"the earlier results are kept as {job.set_aside}")
     done = sum(job.kept(slot, retry_unscored) is not None for slot in slots)
     resumed = f", of which {done} are done already (--fresh starts again)" if done else ""
-    note(f"run {job.name}: {len(slots)} episode{'s' * (len(slots) > 1)}{resumed}")
+    noun = "episode" if len(slots) == 1 else "episodes"
+    note(f"run {job.name}: {len(slots)} {noun}{resumed}")
     tally, shown, tokens, steps = Tally(), set[str](), 0, 0
     try:
         with progress("running", len(slots)) as advance:

@@ -1,6 +1,5 @@
 """`taskbay tasks`."""
 
-from taskbay.catalog.search import card
 from taskbay.cli.options import AsJson, Selection, Sources
 from taskbay.cli.output import emit, note
 
@@ -14,10 +13,14 @@ async def tasks(sources: Sources, selection: Selection, as_json: AsJson = False)
         refs = await selection.refs(bay)
         width = min(48, max(map(len, refs), default=0))
         for ref in refs:
-            found = card(bay.catalog.resolve(ref).task)
+            found = bay.indexed_task(ref)
             title = " ".join(found.title.split())
-            emit({"task": ref, **found.model_dump()}, f"{ref:<{width}}  {title}", as_json)
-        indexes = [taskset.edition.index for taskset in bay.catalog.select(None)]
-        loaded, failed = sum(index.count for index in indexes), sum(len(index.failures) for index in indexes)
+            emit(
+                {"task": ref, "ref": ref, "title": found.title, "facets": found.facets},
+                f"{ref:<{width}}  {title}",
+                as_json,
+            )
+        loaded = sum(source.task_count for source in bay.sources.values())
+        failed = sum(len(source.failures) for source in bay.sources.values())
     note(f"{len(refs)} of {loaded} tasks" + (f"; {failed} failed to load" if failed else ""))
     return 2 if failed and not loaded else 0

@@ -150,6 +150,11 @@ class Store:
         sql = "SELECT data FROM files WHERE episode = ? AND name = ? ORDER BY rowid DESC LIMIT 1"
         return bytes((await self.database.read(sql, episode, name))[0][0])
 
+    async def run_files(self, run: str, name: str) -> dict[str, bytes]:
+        """The file of that name, for each of the run's episodes that has one."""
+        sql = "SELECT episode, data FROM episodes JOIN files USING (episode) WHERE run = ? AND name = ?"
+        return {episode: bytes(data) for episode, data in await self.database.read(sql, printable(run), name)}
+
     async def page(self, wanted: Mapping[str, Sequence[str]], limit: int | None, offset: int) -> EpisodePage:
         """Newest first. `wanted` gives, for some columns, the values that they may have."""
         tests = [f"{column} IN ({', '.join('?' * len(values))})" for column, values in wanted.items()]

@@ -38,7 +38,8 @@ async def check_task(bay: Bay, ref: str, repeat: int = 1, logs: Path | None = No
     faults = [_flakiness("the reference solution", golds), _flakiness("doing nothing", noops)]
     if gold.reward is None or gold.reward < FULL_REWARD:
         faults.append(_fault("the reference solution", gold))
-    if (noop.reward is None or noop.reward >= FULL_REWARD) and (noop.reward is not None or noop != gold):
+    is_told_already = noop.reward is None and noop == gold
+    if (noop.reward is None or noop.reward >= FULL_REWARD) and not is_told_already:
         faults.append(_fault("doing nothing", noop))
     reason = "; ".join(filter(None, faults)) or None
     return Soundness(ref, gold.reward, noop.reward, reason is None, reason)
@@ -55,11 +56,9 @@ async def _play(bay: Bay, ref: str, kind: str, number: int, logs: Path | None) -
 
 
 async def _save_files(bay: Bay, view: EpisodeView, folder: Path) -> None:
-    store = bay.episodes.store
-    for name in await store.file_names(view.episode):
+    for name, data in (await bay.all_episode_files(view.episode)).items():
         folder.mkdir(parents=True, exist_ok=True)
-        flat = name.removeprefix("private/").replace("/", "_")
-        (folder / flat).write_bytes(await store.file(view.episode, name))
+        (folder / name.removeprefix("private/").replace("/", "_")).write_bytes(data)
 
 
 def _flakiness(what: str, plays: Sequence[_Play]) -> str | None:

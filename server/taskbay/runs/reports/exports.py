@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
-from taskbay.episodes.store import Store
+from taskbay.episodes.records import Records
 from taskbay.episodes.views import EpisodeView, Result
 from taskbay.model import InputError, JsonObject
 from taskbay.runs.reports.atif import trajectory
@@ -20,17 +20,17 @@ _FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
 Episodes = Sequence[Result]
 
 
-async def as_jsonl(store: Store, episodes: Episodes) -> AsyncIterator[str]:
+async def as_jsonl(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     for episode in episodes:
-        view = await store.view(episode.episode)
+        view = await records.view(episode.episode)
         row = {**_row(view), "facets": view.facets, "settings": view.notes.get("settings")}
-        yield json.dumps({**row, **await load_transcript(store, view)}) + "\n"
+        yield json.dumps({**row, **await load_transcript(records, view)}) + "\n"
 
 
-async def as_csv(store: Store, episodes: Episodes) -> AsyncIterator[str]:
+async def as_csv(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     facets = sorted({name for episode in episodes for name in episode.facets})
     for position, episode in enumerate(episodes):
-        row = _row(await store.view(episode.episode))
+        row = _row(await records.view(episode.episode))
         row["info"] = json.dumps(row["info"], ensure_ascii=False)
         row |= {f"facet:{name}": ", ".join(episode.facets.get(name, ())) for name in facets}
         if position == 0:
@@ -38,32 +38,32 @@ async def as_csv(store: Store, episodes: Episodes) -> AsyncIterator[str]:
         yield _csv_line(list(row.values()))
 
 
-async def as_predictions(store: Store, episodes: Episodes) -> AsyncIterator[str]:
+async def as_predictions(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     """SWE-bench's. An agent that handed nothing in gets an empty patch, so that it counts against it."""
     if len({episode.task for episode in episodes}) < len(episodes):
         raise InputError("a predictions file holds one patch for each task: choose one with --sample N")
-    patched = {episode.episode for episode in episodes if PATCH in await store.file_names(episode.episode)}
+    patched = {episode.episode for episode in episodes if await records.has_file(episode.episode, PATCH)}
     if not patched:
         raise InputError("no episode of this run handed in a patch, so it has no SWE-bench predictions")
     for episode in episodes:
-        patch = await store.file(episode.episode, PATCH) if episode.episode in patched else b""
+        patch = await records.file(episode.episode, PATCH) or b""
         if episode.episode in patched or episode.reward is not None:
             prediction = {
                 "instance_id": episode.task.partition("/")[2],
-                "model_name_or_path": episode.agent or (await store.view(episode.episode)).run,
+                "model_name_or_path": episode.agent or (await records.view(episode.episode)).run,
                 "model_patch": patch.decode(errors="surrogateescape"),
             }
             yield json.dumps(prediction) + "\n"
 
 
-async def as_trajectories(store: Store, episodes: Episodes) -> AsyncIterator[str]:
+async def as_trajectories(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     """One to a line."""
     for episode in episodes:
-        view = await store.view(episode.episode)
-        yield json.dumps(trajectory(view, await load_transcript(store, view))) + "\n"
+        view = await records.view(episode.episode)
+        yield json.dumps(trajectory(view, await load_transcript(records, view))) + "\n"
 
 
-EXPORTERS: dict[str, Callable[[Store, Episodes], AsyncIterator[str]]] = {
+EXPORTERS: dict[str, Callable[[Records, Episodes], AsyncIterator[str]]] = {
     "jsonl": as_jsonl,
     "csv": as_csv,
     "swebench": as_predictions,
@@ -71,9 +71,9 @@ EXPORTERS: dict[str, Callable[[Store, Episodes], AsyncIterator[str]]] = {
 }
 
 
-async def write_export(store: Store, episodes: Episodes, form: str, path: Path) -> None:
+async def write_export(records: Records, episodes: Episodes, form: str, path: Path) -> None:
     """ATIF has a file for each trajectory, so its `path` is a folder."""
-    parts = EXPORTERS[form](store, episodes)
+    parts = EXPORTERS[form](records, episodes)
     try:
         if form == "atif":
             path.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from taskbay.episodes.store import Store
+from taskbay.episodes.records import Records
 from taskbay.episodes.tools import agent_tools
 from taskbay.episodes.views import EpisodeView
 from taskbay.model import ToolSpec
@@ -23,16 +23,14 @@ def as_function(tool: ToolSpec) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-async def load_transcript(store: Store, view: EpisodeView) -> Transcript:
+async def load_transcript(records: Records, view: EpisodeView) -> Transcript:
     """A model's is stored. Of any other agent only the tool calls are known, one to a message."""
-    if TRANSCRIPT in await store.file_names(view.episode):
-        stored: Transcript = json.loads(await store.file(view.episode, TRANSCRIPT))
+    if data := await records.file(view.episode, TRANSCRIPT):
+        stored: Transcript = json.loads(data)
         if stored["messages"]:
             return stored
-    messages, steps = (
-        first_messages(view.system_prompt, view.prompt),
-        await store.steps(view.episode, 0, None),
-    )
+    messages = first_messages(view.system_prompt, view.prompt)
+    steps = await records.steps(view.episode, 0, None)
     for step in steps:
         id, function = f"step{step.number}", {"name": step.tool, "arguments": json.dumps(step.arguments)}
         call = {"id": id, "type": "function", "function": function}

@@ -8,8 +8,11 @@ import anyio
 
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
+from taskbay.grading.faults import Fault
 from taskbay.model import JsonObject, describe
 from taskbay.runs.rollouts.settings import Protocol, Settings
+
+MAX_FAILURES_IN_A_ROW = 10
 
 
 @dataclass
@@ -30,6 +33,7 @@ class Agent(ABC):
     can_read_answers = False
     obstacle: str | None = None
     """Set once there is no use in starting more episodes."""
+    failures_in_a_row = 0
 
     @abstractmethod
     async def play(self, attempt: Attempt) -> str:
@@ -48,7 +52,7 @@ async def play_once(
         settings = flags.for_task(card, agent.protocol)
     except Exception as error:  # One bad row or failed download must not stop the others.
         return await bay.record_failed_start(task, describe(error), run=run, sample=sample, notes=notes)
-    if card.needs_sandbox and not bay.provider.isolates:
+    if card.needs_sandbox and not bay.isolates:
         notes["exposed"] = True
     view = await bay.start_episode(
         task,
@@ -61,13 +65,23 @@ async def play_once(
     )
     if view.is_over:
         return view
-    attempt, minutes = Attempt(bay, view, settings, sample), settings.timeout_minutes or math.inf
-    reason = f"the time limit of {minutes:g} minutes was reached"
+    fault, reason = await _play(agent, Attempt(bay, view, settings, sample))
+    ended = await bay.stop_episode(view.episode, fault, reason)
+    agent.failures_in_a_row = agent.failures_in_a_row + 1 if fault is Fault.UNGRADABLE else 0
+    if agent.failures_in_a_row >= MAX_FAILURES_IN_A_ROW and not agent.obstacle:
+        agent.obstacle = f"{agent.failures_in_a_row} episodes in a row failed. The last: {reason}"
+    return ended
+
+
+async def _play(agent: Agent, attempt: Attempt) -> tuple[Fault, str]:
+    """The one place that names why an agent stopped: it ran out of something, or its harness failed."""
+    minutes = attempt.settings.timeout_minutes or math.inf
     try:
-        with anyio.move_on_after(60 * minutes) as timer:
-            reason = await agent.play(attempt)
+        with anyio.move_on_after(60 * minutes):
+            return Fault.WRONG_ANSWER, await agent.play(attempt)
     except Exception as error:
-        return await bay.fail_episode(view.episode, describe(error))
-    if timer.cancelled_caught and attempt.excuse:
-        return await bay.fail_episode(view.episode, f"{attempt.excuse}, and {reason}")
-    return await bay.expire_episode(view.episode, reason)
+        return Fault.UNGRADABLE, describe(error)
+    reason = f"the time limit of {minutes:g} minutes was reached"
+    if attempt.excuse:
+        return Fault.UNGRADABLE, f"{attempt.excuse}, and {reason}"
+    return Fault.WRONG_ANSWER, reason

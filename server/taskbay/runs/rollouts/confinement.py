@@ -62,10 +62,9 @@ def _secrets(bay: Bay) -> tuple[list[Path], set[Path]]:
 
     Then the other folders that hold a source's files: Spider's gold file lies beside its questions.
     """
-    own, sources = [bay.home, Path(CONFIG_NAME)], []
-    for taskset in bay.catalog.select(None):
-        sources += [taskset.source.path, *taskset.edition.adapter.watched()]
-        own += [folder / ".git" for folder in taskset.source.path.resolve().parents]
+    own, sources = [bay.home, Path(CONFIG_NAME)], bay.source_files()
+    for source in bay.sources.values():
+        own += [folder / ".git" for folder in source.path.resolve().parents]
     secrets = _outermost(path.resolve() for path in (*own, *sources) if path.exists())
     files = [path for path in sources if not path.is_dir()]
     folders = {folder for path in files for folder in (path.parent.resolve(), path.resolve().parent)}

@@ -16,6 +16,9 @@ from taskbay.runs.rollouts.replies import Reply, read_reply
 OPENAI_URL = "https://api.openai.com/v1"
 TRIES = 5
 FIRST_PAUSE_SECONDS = 1.0
+MAX_REPLY_BYTES = 128 * 2**20
+"""Once unpacked. A long reply with 20 alternatives to each token takes about half of it."""
+_MAX_ERROR_BYTES = 2**20
 _MAX_PAUSE_SECONDS = 60
 _TRANSIENT = (408, 409, 425, 429)
 _OVERFLOW = re.compile(
@@ -114,10 +117,11 @@ class Endpoint:
             body["max_completion_tokens"] = body.pop("max_tokens")
         if "return_token_ids" in self._refused:
             body.pop("return_token_ids", None)
-        content = json.dumps(body, ensure_ascii=False).encode(errors="replace")
+        content = printable(json.dumps(body, ensure_ascii=False)).encode()
         try:
             with anyio.fail_after(self._timeout_seconds):
-                response = await self._client.post(self._url, content=content)
+                async with self._client.stream("POST", self._url, content=content) as response:
+                    text = await _read_body(response)
         except TimeoutError:
             raise _TryAgainError(f"no reply in {self._timeout_seconds:g} s") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
@@ -129,13 +133,13 @@ class Endpoint:
             ) from None
         except httpx2.HTTPError as error:
             raise _TryAgainError(f"the connection broke ({type(error).__name__})") from None
-        if response.is_success and (reply := read_reply(response.text, turn)):
+        if response.is_success and (reply := read_reply(text, turn)):
             self.answered_at = anyio.current_time()
             return reply
-        raise self._fault(response, body, turn)
+        raise self._fault(response, text, body, turn)
 
-    def _fault(self, response: httpx2.Response, body: JsonObject, turn: int) -> Exception:
-        status, (message, code) = response.status_code, _complaint(response.text)
+    def _fault(self, response: httpx2.Response, text: str, body: JsonObject, turn: int) -> Exception:
+        status, (message, code) = response.status_code, _complaint(text)
         cause, said = f"HTTP {status}: {self._quote(message)}".rstrip(": "), f"{code} {message}"
         if status == 401 or (status == 403 and not self.has_answered):
             remedy = "check the key" if self._key else "it needs a key"
@@ -174,6 +178,19 @@ class Endpoint:
             text = text.replace(secret, "[key]")
         # OpenAI repeats both ends of a wrong key around asterisks.
         return re.sub(r"\S*\*{4}\S*", "[key]", " ".join(printable(text[:2000]).split()))[:300]
+
+
+async def _read_body(response: httpx2.Response) -> str:
+    """Of an error, only the start."""
+    data = bytearray()
+    async for chunk in response.aiter_bytes():
+        data += chunk
+        if not response.is_success and len(data) > _MAX_ERROR_BYTES:
+            break
+        if len(data) > MAX_REPLY_BYTES:
+            data.clear()  # The error's traceback would keep it.
+            raise EndpointError(f"the endpoint's answer went on for over {MAX_REPLY_BYTES // 2**20} MB")
+    return data.decode(errors="replace")
 
 
 def _model_fault(status: int, said: str, cause: str, turn: int) -> Exception | None:

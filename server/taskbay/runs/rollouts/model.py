@@ -1,7 +1,7 @@
 """A model as the agent, by tool calls or by the text protocol."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import anyio
 
@@ -13,10 +13,9 @@ from taskbay.runs.rollouts.attempt import Agent, Attempt
 from taskbay.runs.rollouts.endpoint import Endpoint, EndpointError, ModelError
 from taskbay.runs.rollouts.replies import EMPTY, Call, Reply
 from taskbay.runs.rollouts.settings import Protocol
-from taskbay.runs.rollouts.tags import visible
+from taskbay.runs.rollouts.tags import follows_reasoning, restore_closing_tag, visible
 
 MAX_IDLE_REPLIES = 3
-MAX_FAILURES_IN_A_ROW = 10
 _OVER = "the episode was over"
 _REMINDER = "Your reply called no tool. Go on with the tools or, if you have finished, call `submit`."
 _CUT_REMINDER = "Your reply reached the token limit before it called a tool. Be briefer, and call one."
@@ -30,6 +29,8 @@ class _Chat:
     tools: list[JsonObject] = field(default_factory=list)
     replies: list[JsonObject] = field(default_factory=list)
     """The facts of each assistant message, in order."""
+    starts_in_reasoning: bool = False
+    """Whether the model's template has been seen to open its reasoning for it."""
 
     async def ask(self) -> Reply:
         attempt = self.attempt
@@ -51,8 +52,15 @@ class _Chat:
                 attempt.excuse = attempt.excuse or "the endpoint answered no one for over half of the time"
             raise
         attempt.excuse = None
+        restored = restore_closing_tag(reply.text, reply.possible_stops(request.get("stop")))
+        if attempt.view.notes.get("protocol") == "text" and restored != reply.text:
+            reply = replace(reply, text=restored, message={**reply.message, "content": restored})
         self.messages.append(reply.message)
         self.replies.append(reply.facts)
+        if follows_reasoning(reply.text):
+            self.starts_in_reasoning = True
+        elif self.starts_in_reasoning and reply.was_cut:
+            return replace(reply, text="")
         return reply
 
     def tell(self, content: str, call: Call | None = None) -> None:
@@ -78,32 +86,20 @@ class ModelAgent(Agent):
         self.protocol = protocol
         self.identity = {"model": endpoint.model, "protocol": protocol}
         self._endpoint = endpoint
-        self._failures = 0
 
     async def play(self, attempt: Attempt) -> str:
         chat = _Chat(self._endpoint, attempt)
+        play = _play_by_text if self.protocol == "text" else _play_by_tools
         try:
-            reason = await (_play_by_text if self.protocol == "text" else _play_by_tools)(chat)
+            return await play(chat)
         except ModelError as error:
-            reason = str(error)
+            return str(error)
         except EndpointError as error:
-            self._count_failure(str(error))
             if error.is_fatal:
                 self.obstacle = str(error)
             raise
-        except anyio.get_cancelled_exc_class():
-            if attempt.excuse:
-                self._count_failure(attempt.excuse)
-            raise
         finally:
             await chat.save()
-        self._failures = 0
-        return reason
-
-    def _count_failure(self, cause: str) -> None:
-        self._failures += 1
-        if self._failures >= MAX_FAILURES_IN_A_ROW:
-            self.obstacle = self.obstacle or f"{self._failures} episodes in a row failed. The last: {cause}"
 
 
 async def _play_by_text(chat: _Chat) -> str:

@@ -34,6 +34,7 @@ class ProgramAgent(Agent):
         self,
         command: Command,
         admit: Admission,
+        has_connected: Callable[[str], bool],
         *,
         model: str | None,
         variables: Mapping[str, str],
@@ -49,6 +50,7 @@ class ProgramAgent(Agent):
         }
         self._command = command
         self._admit = admit
+        self._has_connected = has_connected
         self._model = model or ""
         self._variables = variables
         self._wrapper = confinement.wrapper if confinement else []
@@ -62,12 +64,21 @@ class ProgramAgent(Agent):
             try:
                 status = await self._run(attempt, Path(folder), prompt, url, token, log)
             finally:
+                if not self._has_connected(view.episode):
+                    attempt.excuse = "the agent never connected"
                 with anyio.CancelScope(shield=True):
                     await bay.annotate_episode(view.episode, {}, {LOG: _scrubbed(log, secrets).encode()})
         last_line = _scrubbed(log, secrets).strip().rpartition("\n")[2][:200]
-        if not status:
-            return "the agent exited"
-        return f"the agent exited with status {status}" + (f" ({last_line})" if last_line else "")
+        reason = f"the agent exited with status {status}" if status else "the agent exited"
+        if status and last_line:
+            reason += f" ({last_line})"
+        # With no tool call behind it, only a clean exit after connecting shows that a model was tried.
+        if attempt.excuse:
+            raise InfraError(f"{reason} and never connected")
+        now = await bay.view_episode(view.episode)
+        if status and now.status == "running" and not now.step_count:
+            raise InfraError(f"{reason} before it called a tool")
+        return reason
 
     async def _run(
         self, attempt: Attempt, folder: Path, prompt: str, url: str, token: str, log: bytearray

@@ -33,6 +33,17 @@ class Reply:
     """As it goes back to the endpoint, with anything mended that a server would refuse."""
     facts: JsonObject
     """Why it ended, its token counts and, where given, token ids and logprobs."""
+    stopped_at: list[str] | None
+    """The stop string that ended it, or none. None if the server does not say."""
+
+    def possible_stops(self, requested: object) -> list[str]:
+        """The stop strings that the server may have left out at the end of `text`."""
+        if self.facts.get("finish_reason") != "stop":
+            return []
+        if self.stopped_at is not None:
+            return self.stopped_at
+        given = requested if isinstance(requested, list) else [requested]
+        return [stop for stop in given if isinstance(stop, str)]
 
     @property
     def was_cut(self) -> bool:
@@ -91,39 +102,47 @@ def read_reply(body: str, turn: int) -> Reply | None:
     if choice.finish_reason in ("error", "abort"):
         return None
     content = choice.message.content or ""
-    text = content if isinstance(content, str) else "".join(str(part.get("text", "")) for part in content)
+    if not isinstance(content, str):  # Other kinds of part hold reasoning.
+        parts = [part for part in content if part.get("type", "text") in ("text", "output_text")]
+        content = "".join(str(part.get("text", "")) for part in parts)
     given = choice.message.tool_calls or []
-    ids = [call.id for call in given]
-    calls = [
-        _call(
-            call.id if isinstance(call.id, str) and call.id and ids.count(call.id) == 1 else None,
-            call,
-            turn,
-            n,
-        )
-        for n, call in enumerate(given)
-    ]
+    ids, calls = [call.id for call in given], []
+    for position, call in enumerate(given):
+        has_own_id = isinstance(call.id, str) and call.id and ids.count(call.id) == 1
+        calls.append(_call(call.id if has_own_id else f"c{turn:04}{position:04}", call))
     extras = choice.message.model_extra or {}
     message: JsonObject = {
         "role": "assistant",
-        "content": text if text.strip() else None if calls else EMPTY,
+        "content": content,
         **{name: extras[name] for name in REASONING_FIELDS if extras.get(name)},
     }
+    if not content.strip():
+        message["content"] = None if calls else EMPTY
     if calls:
         message["tool_calls"] = [_echo(call, original) for call, original in zip(calls, given, strict=True)]
-    return Reply(text, calls, message, _facts(completion, calls))
+    return Reply(content, calls, message, _facts(completion, calls), _stopped_at(choice))
 
 
-def _call(id: str | None, call: _ToolCall, turn: int, position: int) -> Call:
+def _stopped_at(choice: _Choice) -> list[str] | None:
+    extras = choice.model_extra or {}
+    for name in ("stop_reason", "matched_stop"):  # vLLM's, and SGLang's.
+        if name in extras:
+            return [extras[name]] if isinstance(extras[name], str) else []
+    return None
+
+
+def _call(id: str, call: _ToolCall) -> Call:
     given = call.function.arguments
-    written = given if isinstance(given, str) else "" if given is None else json.dumps(given)
+    if given is None:
+        given = ""
+    written = given if isinstance(given, str) else json.dumps(given)
     try:
         arguments = from_json(written.strip() or "{}")
         json.dumps(arguments, allow_nan=False)
     except ValueError:
         arguments = None
     return Call(
-        id=id or f"c{turn:04}{position:04}",
+        id=id,
         tool=str(call.function.name or ""),
         arguments=arguments if isinstance(arguments, dict) else None,
         written=written,

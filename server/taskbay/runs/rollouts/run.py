@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -18,8 +19,12 @@ from taskbay.runs.reports.summary import has_outcome, standing
 from taskbay.runs.rollouts.attempt import Agent, play_once
 from taskbay.runs.rollouts.settings import Settings
 
+log = logging.getLogger(__name__)
+
 Slot = tuple[str, int]
 """A task's ref and a sample's number."""
+_GRADED_BY = "private/graded-by.json"
+"""What an episode's reward rests on. It is private, since a short gold could be guessed from its digest."""
 _NAME = re.compile(r"[A-Za-z0-9_][\w.~+@-]{0,119}", re.ASCII)
 
 
@@ -59,7 +64,13 @@ class Run:
                 waiting.append(slot)
 
         async def fill(slot: Slot) -> None:
-            emit(await self._finish_earlier(slot) or await self._play_anew(slot))
+            task, _ = slot
+            key = (await self.bay.key_digests([task])).get(task)
+            episode = await self._finish_earlier(slot) or await self._play_anew(slot)
+            # Only now has the image been pulled.
+            graded_by = json.dumps({"key": key, "image": await _image_id(self.bay, task)})
+            await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
+            emit(episode)
 
         await map_in_order(
             fill, takewhile(lambda _: not self.agent.obstacle, waiting), concurrency, lambda _: None
@@ -69,7 +80,7 @@ class Run:
         """Work that was submitted is graded, and never done again."""
         if not (earlier := self.earlier.get(slot)):
             return None
-        if earlier.is_over and (await self.bay.episodes.store.ownership(earlier.episode)).held:
+        if earlier.is_over and await self.bay.is_graded_in_place(earlier.episode):
             return None  # Grading needs the agent's own sandbox, which went with the episode.
         try:
             view = await self.bay.regrade(earlier.episode)
@@ -93,13 +104,13 @@ async def open_run(
 
     It is part of the default name only, so that a named run can follow its model to another address.
     """
-    for taskset in bay.catalog.select(None):
-        Settings.parse(taskset.common.rollout, taskset.name)
+    for taskset, source in bay.sources.items():
+        Settings.parse(source.common.rollout, taskset)
     setup = _digest([_tasksets(bay), agent.identity, flags.model_dump(exclude_none=True)])
     if name is None:
         words = [
             agent.name.rpartition("/")[2][:40],
-            "-".join(bay.catalog.tasksets)[:40],
+            "-".join(bay.taskset_names)[:40],
             _digest([setup, place])[:8],
         ]
         name = re.sub(r"[^\w.]+", "-", "-".join(words), flags=re.ASCII).lstrip("-.")
@@ -113,10 +124,11 @@ async def open_run(
             f"another process is running {name}: wait for it, or give this run a --name"
         ) from None
     try:
-        await bay.episodes.recover()
+        await bay.recover()
         set_aside = await _set_aside(bay, name) if fresh else None
         episodes = (await bay.list_episodes(run=name, limit=None)).episodes
         _check_resumable(bay, name, setup, episodes)
+        await _check_graders(bay, name, episodes)
         earlier = {(episode.task, episode.sample): episode for episode in standing(episodes)}
         yield Run(bay, agent, flags, name, setup, earlier, set_aside)
     finally:
@@ -135,9 +147,37 @@ def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[Episode
                 raise InputError(f"{task} has changed since the run {name} played it: use --fresh")
 
 
+async def _check_graders(bay: Bay, name: str, episodes: Sequence[EpisodeSummary]) -> None:
+    """Only scores are kept, so only they can be stale. Those of older versions have no record, and pass."""
+    stored = await bay.run_files(name, _GRADED_BY)
+    scored = [episode for episode in episodes if episode.reward is not None and episode.episode in stored]
+    keys = await bay.key_digests({episode.task for episode in scored})
+    images = {task: await _image_id(bay, task) for task in keys}
+    rebuilt = set()
+    for episode in scored:
+        task, then = episode.task, json.loads(stored[episode.episode])
+        if _differ(then["key"], keys.get(task)):
+            raise InputError(
+                f"{task} has changed its gold, hidden tests or image since the run {name}: use --fresh"
+            )
+        if _differ(then["image"], images.get(task)):
+            rebuilt.add(task)
+    if rebuilt:  # Not refused: the same recipe, built again, has another id too.
+        log.warning("images have changed since %d tasks were graded, such as %s", len(rebuilt), min(rebuilt))
+
+
+def _differ(then: str | None, now: str | None) -> bool:
+    return None not in (then, now) and then != now
+
+
+async def _image_id(bay: Bay, task: str) -> str | None:
+    image = bay.indexed_task(task).image
+    return await bay.image_id(image) if image else None
+
+
 def _wording(bay: Bay, task: str) -> str:
     """A SQL task is known by its position, so an edit of the file gives its ref to another question."""
-    return _digest(bay.catalog.resolve(task).task.brief)
+    return _digest(bay.indexed_task(task).brief)
 
 
 async def _set_aside(bay: Bay, name: str) -> str | None:
@@ -145,7 +185,7 @@ async def _set_aside(bay: Bay, name: str) -> str | None:
     if name not in taken:
         return None
     new = next(other for number in count(1) if (other := f"{name}~{number}") not in taken)
-    await bay.episodes.store.rename_run(name, new)
+    await bay.rename_run(name, new)
     return new
 
 
@@ -154,16 +194,17 @@ def _tasksets(bay: Bay) -> list[object]:
     return [
         [
             name,
-            taskset.source.path.resolve(),
-            taskset.format,
-            taskset.common.model_dump(exclude={"only"}, exclude_defaults=True),
-            taskset.edition.adapter.options.model_dump(exclude={"judge_base_url"}, exclude_defaults=True),
+            source.path.resolve(),
+            source.format,
+            source.common.model_dump(exclude={"only"}, exclude_defaults=True),
+            source.options.model_dump(exclude={"judge_base_url"}, exclude_defaults=True),
         ]
-        for name, taskset in sorted(bay.catalog.tasksets.items())
+        for name, source in sorted(bay.sources.items())
     ]
 
 
 def _digest(value: object) -> str:
+    """Stored runs are named and matched by it, so it cannot give way to `model.digest`."""
     text = json.dumps(
         value,
         sort_keys=True,

@@ -51,10 +51,10 @@ class Settings(Limits):
 
     def for_task(self, task: TaskView, protocol: Protocol, default_minutes: float = 60) -> "Settings":
         """These settings, laid over all that the task and the defaults say."""
-        steps = SANDBOX_STEPS if task.needs_sandbox else TEXT_STEPS if protocol == "text" else QUERY_STEPS
-        defaults = Limits(
-            max_steps=0 if protocol == "mcp" else steps, timeout_minutes=default_minutes, auto_submit=False
-        )
+        steps = {"tools": QUERY_STEPS, "text": TEXT_STEPS, "mcp": 0}[protocol]
+        if steps and task.needs_sandbox:
+            steps = SANDBOX_STEPS
+        defaults = Limits(max_steps=steps, timeout_minutes=default_minutes, auto_submit=False)
         merged: dict[str, Any] = {}
         for layer in (defaults, task.limits, Settings.parse(task.rollout_args, task.ref), self):
             values = layer.model_dump(exclude_none=True)

@@ -31,7 +31,8 @@ def opening(bay: Bay, view: EpisodeView, max_turns: int) -> list[JsonObject]:
         raise InputError(f"{view.task} has tools of its own, which the text protocol cannot reach")
     turns = f" You have {max_turns} turns, the answer included." if max_turns else ""
     if "run_sql" in view.tools:
-        rows = getattr(bay.catalog.resolve(view.task).adapter.options, "max_obs_rows", None)
+        source = bay.sources[bay.indexed_task(view.task).taskset]
+        rows = getattr(source.options, "max_obs_rows", None)
         shown = "its result" if rows is None else f"up to {rows} rows of its result"
         system: str | None = (
             "You are a data analyst working with a read-only SQLite database. "
@@ -73,7 +74,8 @@ async def _act(bay: Bay, view: EpisodeView, reply: str) -> str:
     is_query = "run_sql" in view.tools
     if not (is_query or view.needs_sandbox):
         return await bay.call(view.episode, "submit", answer=visible(reply))
-    if not (found := list(tags(reply))):
+    found = tags(reply)
+    if not found:
         return _REMINDER
     name, body = found[-1].name, found[-1].body
     if name == "answer":

@@ -1,6 +1,5 @@
-"""Rewards and environments for trainers, as plain blocking calls."""
+"""The former path of `taskbay.training`."""
 
-from taskbay.runs.training.gym import Gym, TextEnv
-from taskbay.runs.training.rewards import compute_score, group_advantages
+from taskbay.training import Gym, TextEnv, compute_score, group_advantages
 
 __all__ = ["Gym", "TextEnv", "compute_score", "group_advantages"]

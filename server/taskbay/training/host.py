@@ -18,7 +18,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from taskbay.bay import Bay
 from taskbay.model import InfraError, TaskbayError, describe
-from taskbay.runs.training.service import HEADER, frame, read_frame
+from taskbay.training.service import HEADER, frame, read_frame
 
 
 async def _host(opening: bytes, ready: IO[bytes]) -> None:

@@ -40,7 +40,7 @@ class Service:
     def __init__(self, opening: bytes) -> None:
         self._owner = os.getpid()
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "taskbay.runs.training.host"],
+            [sys.executable, "-P", "-m", "taskbay.training.host"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is the trainer's to act on.
@@ -93,7 +93,9 @@ class Service:
 
 
 _services: dict[bytes, Service] = {}
-_starting = threading.Lock()
+_starting = threading.RLock()  # An environment may be collected, and closed, while it is held.
+fork_count = 0
+"""Of this process and its ancestors. Whatever was made before a fork may be in use elsewhere."""
 
 
 def call(opening: bytes, request: object) -> Any:
@@ -120,6 +122,10 @@ def connect(opening: bytes) -> Service:
         return _services[opening]
 
 
+def is_running(opening: bytes) -> bool:
+    return opening in _services
+
+
 def stop(opening: bytes) -> None:
     if service := _services.pop(opening, None):
         service.stop()
@@ -139,9 +145,14 @@ def _stop_all() -> None:
 
 def _after_fork() -> None:
     global _starting
-    _starting = threading.Lock()
+    _starting = threading.RLock()
     for service in _services.values():
         service.hang_up()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+def _count_fork() -> None:
+    global fork_count
+    fork_count += 1
+
+
+os.register_at_fork(before=_count_fork, after_in_child=_after_fork)

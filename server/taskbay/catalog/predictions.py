@@ -1,0 +1,102 @@
+"""Reading a file of predictions, and the two ways to grade that need no episode: in bulk, and from a log."""
+
+from collections.abc import Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+
+import anyio
+
+from taskbay.adapters.base import GradesInBulk, GradesLogs, Prediction, ReadsPredictions
+from taskbay.adapters.rows import Row, peek_rows, read_rows
+from taskbay.catalog.tasksets import Catalog
+from taskbay.grading.outcomes import final_outcome, run_of_outcome
+from taskbay.model import BadRow, InputError, JsonObject, Outcome, Task, describe, printable
+
+
+@dataclass(frozen=True)
+class Grade:
+    task: str | None
+    reward: float | None
+    reason: str | None
+    info: JsonObject = field(default_factory=lambda: {"raw_reward": None})
+
+
+@dataclass(frozen=True)
+class Answer:
+    task: Task
+    text: str
+
+
+def read_answers(catalog: Catalog, path: Path) -> list[Answer | Grade]:
+    resolve = cache(catalog.resolve)
+    answers: list[Answer | Grade] = []
+    for position, prediction in enumerate(_predictions(catalog, path)):
+        if isinstance(prediction, Grade):
+            answers.append(prediction)
+            continue
+        try:
+            answers.append(Answer(resolve(prediction.task).task, printable(prediction.answer)))
+        except InputError as error:
+            answers.append(_refused(prediction.task, path, position, f"task: {error}"))
+    if not answers:
+        raise InputError(f"{path} holds no predictions")
+    return answers
+
+
+def bulk_graders(catalog: Catalog) -> dict[str, GradesInBulk]:
+    adapters = {name: taskset.edition.adapter for name, taskset in catalog.tasksets.items()}
+    return {name: adapter for name, adapter in adapters.items() if isinstance(adapter, GradesInBulk)}
+
+
+async def grade_in_bulk(catalog: Catalog, answers: Sequence[Answer], emit: Callable[[Grade], None]) -> None:
+    adapter = bulk_graders(catalog)[answers[0].task.taskset]
+    refs = (answer.task.ref for answer in answers)
+    async with aclosing(adapter.grade_all([(answer.task, answer.text) for answer in answers])) as outcomes:
+        async for outcome in outcomes:
+            emit(_grade(next(refs), outcome))
+
+
+async def grade_log(catalog: Catalog, ref: str, log: Path) -> Grade:
+    try:
+        entry = catalog.resolve(ref)
+        ref, adapter, task = entry.task.ref, entry.adapter, await entry.completed()
+        if not isinstance(adapter, GradesLogs):
+            raise InputError(f"{entry.taskset.format} tasks are not graded from logs")
+        key = await anyio.to_thread.run_sync(entry.adapter.key, task)
+        return _grade(ref, await anyio.to_thread.run_sync(adapter.grade_log, task, key, log))
+    except Exception as error:
+        return Grade(ref, None, f"{log}: {describe(error)}")
+
+
+def _grade(ref: str, outcome: Outcome) -> Grade:
+    """With the `info` that an episode would have."""
+    return Grade(ref, outcome.reward, outcome.reason, final_outcome(run_of_outcome(outcome)).info)
+
+
+def _predictions(catalog: Catalog, path: Path) -> Sequence[Prediction | Grade]:
+    adapters = [taskset.edition.adapter for taskset in catalog.select(None)]
+    readers = [adapter for adapter in adapters if isinstance(adapter, ReadsPredictions)]
+    if not readers or any(row.keys() & {"task", "answer"} for row in peek_rows(path)):
+        return [_prediction(path, row) for row in read_rows(path)]
+    if len(adapters) > 1:
+        raise InputError(f'{path}: with several sources, write predictions as lines of {{"task", "answer"}}')
+    return readers[0].predictions(path)
+
+
+def _prediction(path: Path, row: Row | BadRow) -> Prediction | Grade:
+    if isinstance(row, BadRow):
+        return _refused(None, path, row.position, row.cause)
+    task, answer = row.fields.get("task"), row.fields.get("answer")
+    if type(task) not in (str, int):
+        fault = "must be a ref or an id" if "task" in row.fields else "is missing"
+        return _refused(None, path, row.position, f"task: {fault}")
+    if not isinstance(answer, str):
+        fault = "must be text" if "answer" in row.fields else "is missing"
+        return _refused(str(task), path, row.position, f"answer: {fault}")
+    return Prediction(str(task), answer)
+
+
+def _refused(task: str | None, path: Path, position: int | None, fault: str) -> Grade:
+    return Grade(task, None, f"{path}, row {position}: {fault}")

@@ -1,0 +1,65 @@
+"""What commands are told of the sources and of what their tasks need. None of it is a secret."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from taskbay.adapters.base import Options
+from taskbay.catalog.config import CommonOptions
+from taskbay.catalog.taskset import Taskset
+from taskbay.catalog.tasksets import Catalog, Entry
+from taskbay.model import BadRow, describe, digest
+from taskbay.sandboxes.base import Provider
+
+
+class SourceView(NamedTuple):
+    path: Path
+    format: str
+    task_count: int
+    failures: Sequence[BadRow]
+    """Every row that could not be loaded."""
+    common: CommonOptions
+    options: Options
+    """The format's own."""
+
+
+class Needs(NamedTuple):
+    image: str | None
+    obstacle: str | None
+    """Why the task cannot run here."""
+
+
+def source_view(taskset: Taskset) -> SourceView:
+    index, options = taskset.edition.index, taskset.edition.adapter.options
+    return SourceView(
+        taskset.source.path, taskset.format, index.count, index.failures, taskset.common, options
+    )
+
+
+def source_files(catalog: Catalog) -> list[Path]:
+    paths = []
+    for taskset in catalog.select(None):
+        paths += [taskset.source.path, *taskset.edition.adapter.watched()]
+    return paths
+
+
+async def task_needs(entry: Entry, provider: Provider) -> Needs:
+    if entry.task.unrunnable:
+        return Needs(entry.task.image, entry.task.unrunnable)
+    try:
+        task = await entry.completed()
+        return Needs(task.image, task.unrunnable or await entry.adapter.obstacle(task, provider))
+    except Exception as error:
+        return Needs(entry.task.image, describe(error))
+
+
+def key_digests(catalog: Catalog, refs: Iterable[str]) -> dict[str, str]:
+    """It blocks. A task that cannot be loaded is left out: an episode of it would say why."""
+    digests = {}
+    for ref in refs:
+        with suppress(Exception):
+            entry = catalog.resolve(ref)
+            adapter, task = entry.adapter, entry.adapter.complete(entry.task)
+            digests[ref] = digest(adapter.key_digest(task, adapter.key(task)), task.image)
+    return digests

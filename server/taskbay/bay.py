@@ -171,7 +171,7 @@ class Bay:
     async def image_id(self, image: str) -> str | None:
         """What the name stands for here and now, if that can be told."""
         try:
-            return await (await self.provider.resolve()).image_id(image)
+            return await self.provider.image_id(image)
         except InfraError:
             return None
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support.judge import HANG, fake_judge, tool_calls
 from tests.support.runs import FERRIES, GOLD, QUESTIONS, SQL, asked, cli, lines, play, run, solver, submit
 from tests.support.servers import TASKBAY
-from tests.support.toy import times_graded, write_toy
+from tests.support.toy import Toy, times_graded, write_toy
 
 
 @contextmanager
@@ -137,6 +137,12 @@ def test_a_score_by_another_gold_is_not_resumed_but_an_unscored_episode_is(serve
     with closing(sqlite3.connect(home / "store.sqlite")) as store, store:  # As older versions left it.
         store.execute("DELETE FROM files WHERE name = 'private/graded-by.json'")
     assert (play(server, *root, source=source)["reward"], len(server.requests)) == (1, 1)
+
+
+def test_a_key_whose_digest_does_not_repeat_is_no_obstacle_to_resuming(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(Toy, "key_digest", lambda *_: str(time.monotonic_ns()))
+    source, server.replies = write_toy(tmp_path), ["42"]
+    assert play(server, source=source) == play(server, source=source)
 
 
 def test_another_image_is_refused_and_a_rebuilt_one_is_told(server, tmp_path, image, monkeypatch, caplog):

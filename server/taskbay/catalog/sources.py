@@ -55,11 +55,16 @@ async def task_needs(entry: Entry, provider: Provider) -> Needs:
 
 
 def key_digests(catalog: Catalog, refs: Iterable[str]) -> dict[str, str]:
-    """It blocks. A task that cannot be loaded is left out: an episode of it would say why."""
-    digests = {}
+    """It blocks. It leaves out tasks that cannot be loaded, and task sets whose digests do not repeat."""
+    digests, repeats = {}, dict[str, bool]()
     for ref in refs:
         with suppress(Exception):
             entry = catalog.resolve(ref)
             adapter, task = entry.adapter, entry.adapter.complete(entry.task)
-            digests[ref] = digest(adapter.key_digest(task, adapter.key(task)), task.image)
+            key = adapter.key(task)
+            key_digest = adapter.key_digest(task, key)
+            if task.taskset not in repeats:  # A key may hold an object that is known only by its address.
+                repeats[task.taskset] = key_digest == adapter.key_digest(task, adapter.key(task))
+            if repeats[task.taskset]:
+                digests[ref] = digest(key_digest, task.image)
     return digests

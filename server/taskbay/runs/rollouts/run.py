@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -68,7 +68,8 @@ class Run:
             key = (await self.bay.key_digests([task])).get(task)
             episode = await self._finish_earlier(slot) or await self._play_anew(slot)
             # Only now has the image been pulled.
-            graded_by = json.dumps({"key": key, "image": await _image_id(self.bay, task)})
+            images = await _image_ids(self.bay, [task])
+            graded_by = json.dumps({"key": key, "image": images.get(task)})
             await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
             emit(episode)
 
@@ -152,7 +153,7 @@ async def _check_graders(bay: Bay, name: str, episodes: Sequence[EpisodeSummary]
     stored = await bay.run_files(name, _GRADED_BY)
     scored = [episode for episode in episodes if episode.reward is not None and episode.episode in stored]
     keys = await bay.key_digests({episode.task for episode in scored})
-    images = {task: await _image_id(bay, task) for task in keys}
+    images = await _image_ids(bay, keys)
     rebuilt = set()
     for episode in scored:
         task, then = episode.task, json.loads(stored[episode.episode])
@@ -170,9 +171,10 @@ def _differ(then: str | None, now: str | None) -> bool:
     return None not in (then, now) and then != now
 
 
-async def _image_id(bay: Bay, task: str) -> str | None:
-    image = bay.indexed_task(task).image
-    return await bay.image_id(image) if image else None
+async def _image_ids(bay: Bay, tasks: Iterable[str]) -> dict[str, str | None]:
+    names = {task: bay.indexed_task(task).image for task in tasks}
+    ids = {name: await bay.image_id(name) for name in set(names.values()) if name}
+    return {task: ids[name] for task, name in names.items() if name}
 
 
 def _wording(bay: Bay, task: str) -> str:

@@ -27,7 +27,8 @@ def play(root, disk, tmp_path_factory):
     image = machine.busybox_rootfs(tmp_path_factory.mktemp("image"))
 
     async def play(*commands, files=None, **config):
-        files = {"tests/test.sh": TESTS, **(files or {})}
+        solutions = {f"steps/{name}/solution/solve.sh": f"#!/bin/sh\ntouch {name}" for name in ("one", "two")}
+        files = {"tests/test.sh": TESTS, **solutions, **(files or {})}
         environment = {"docker_image": str(image)}
         write_steps(root, {"name": "one"}, {"name": "two"}, files=files, environment=environment, **config)
         async with Bay.open(root, sandbox="bubblewrap") as bay:
@@ -46,8 +47,8 @@ async def test_before_the_last_shared_verifier(play):
     assert await play("touch one", FILL) == [1, 0]
 
 
-async def test_before_a_separate_verifier_which_still_grades_the_step(play):
-    assert await play(f"touch one; {FILL}", **SEPARATE) == [1, 0]
+async def test_before_a_separate_verifier_of_an_earlier_step(play):
+    assert await play(f"touch one; {FILL}", **SEPARATE) == [0, 0]
 
 
 async def test_before_the_next_step_is_set_up(play):

@@ -12,13 +12,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskbay.adapters.base import Source
-from taskbay.adapters.harbor import ADAPTER, rewards
-from taskbay.adapters.harbor.compose_file import read_compose
+from taskbay.adapters.harbor import ADAPTER
+from taskbay.adapters.harbor.compose_file import read_compose, read_env_file
 from taskbay.adapters.harbor.folder import TaskFolder
 from taskbay.adapters.harbor.options import HarborOptions
 from taskbay.adapters.harbor.packing import select
 from taskbay.adapters.hub import HubCopy
-from taskbay.model import Task
+from taskbay.grading.faults import GradingError
+from taskbay.grading.reward_script import rewards
+from taskbay.grading.reward_script.text import can_write_through_links
+from taskbay.model import InputError, Task
+from taskbay.sandboxes.archives import pack
 from tests.harbor.tasks import write_task
 
 
@@ -37,7 +41,7 @@ from tests.harbor.tasks import write_task
     ],
 )
 def test_a_bad_reward_file_names_its_fault(name, content, cause):
-    with pytest.raises(rewards.NoVerdictError, match=cause):
+    with pytest.raises(GradingError, match=cause):
         rewards.parse(name, content)
 
 
@@ -54,7 +58,7 @@ def test_which_metric_is_the_reward():
     st.binary() | st.floats().map(lambda it: json.dumps(it).encode()),
 )
 def test_any_reward_file_gives_finite_numbers_or_no_verdict(name, content):
-    with suppress(rewards.NoVerdictError):
+    with suppress(GradingError):
         assert all(map(math.isfinite, rewards.parse(name, content).values()))
 
 
@@ -76,6 +80,67 @@ def test_compose_variables(tmp_path):
     file, unset = read_compose(path, {"A": "a", "EMPTY": ""})
     assert file.services["main"].environment == {"LINE": "a a $A d  a x  ", "N": "1", "ON": "true"}
     assert unset == {"NO"}
+
+
+def test_env_files_follow_compose_and_never_read_the_host(tmp_path, monkeypatch):
+    monkeypatch.setenv("PRIVATE", "the host's secret")
+    lines = {
+        "export PLAIN = a b # comment": "a b",
+        "HASH=a#b": "a#b",
+        'DOUBLE="$GIVEN\\t${PLAIN} \\$5 # kept"': "g\ta b $5 # kept",
+        "SINGLE='${GIVEN}\\n'": "${GIVEN}\\n",
+        'LINES="one\ntwo"': "one\ntwo",
+        "LEAK=${PRIVATE:-default}": "default",
+        "EMPTY=": "",
+        "GIVEN": "g",
+    }
+    path = tmp_path / ".env"
+    path.write_text("\r\n".join(["\ufeff# comment", "PRIVATE", "not a setting", *lines]))
+    assert list(read_env_file(path, {"GIVEN": "g"}).values()) == list(lines.values())
+    path.write_text("A=${PRIVATE:?}")
+    with pytest.raises(InputError, match=r"\.env: A: it needs the variable PRIVATE"):
+        read_env_file(path, {})
+
+
+@pytest.mark.parametrize(
+    ("script", "helper", "can"),
+    [
+        ("# reward.txt isn't there yet\nif x; then echo 1; fi >REWARD", "", True),
+        ('echo 0 > "REWARD"; echo 1 >> REWARD', "", True),
+        ("echo 0 > REWARD; python3 /tests/helper", "open('reward.txt')", False),
+        ("echo 0 > REWARD; cp r REWARD", "", False),
+        ("[ $# = 0 ] && cp r REWARD\necho 0 > REWARD", "", False),
+        ("su tester -c 'echo 1 > REWARD'", "", False),
+        ("cat > later.sh <<END\necho 1 > REWARD\nEND", "", False),
+        ("echo 1 > REWARD; chmod a+r /logs/verifier/*", "", False),
+        ("a-program-of-the-image", "", False),
+    ],
+)
+def test_links_guard_only_tests_that_surely_write_through_them(script, helper, can):
+    files = {
+        "test.sh": script.replace("REWARD", "/logs/verifier/reward.txt").encode(),
+        "helper": helper.encode(),
+    }
+    assert can_write_through_links([pack(files)], "test.sh") is can
+
+
+@given(st.binary() | st.text("'\"\\\n #<>$x").map(str.encode))
+def test_any_script_that_names_no_reward_runs_unguarded(script):
+    assert not can_write_through_links([pack({"test.sh": script})], "test.sh")
+
+
+def test_the_keys_digest_follows_the_tasks_files(root, tmp_path):
+    def digest():
+        adapter = ADAPTER(Source("set", root, tmp_path / "cache"), HarborOptions())
+        (task,) = adapter.scan()
+        return adapter.key_digest(task, adapter.key(task))
+
+    write_task(root, {"environment/data": ""})
+    digests = {digest(), digest()}
+    for name in ("tests/test.sh", "solution/solve.sh", "environment/data", "task.toml"):
+        (root / name).write_text((root / name).read_text() + "\n")
+        digests.add(digest())
+    assert len(digests) == 5
 
 
 def test_a_mimo_twin_under_tasks_names_its_source(tmp_path):

@@ -7,8 +7,20 @@ import pytest
 
 from taskbay.adapters.contract import AdapterContract
 from taskbay.adapters.harbor import ADAPTER
-from taskbay.adapters.harbor.verifier import Verdict, Verifier
-from tests.harbor.tasks import ANSWER, dockerfile, outcome, play, rewarding, script, serve, write_task
+from taskbay.grading.faults import Fault, Run
+from taskbay.grading.reward_script.verifier import Verifier
+from tests.harbor.tasks import (
+    ANSWER,
+    dockerfile,
+    outcome,
+    play,
+    play_steps,
+    rewarding,
+    script,
+    serve,
+    write_steps,
+    write_task,
+)
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -61,23 +73,24 @@ async def test_tests_in_an_image_of_their_own_saved_on_windows(root):
 
 async def test_an_artifact_that_crashes_the_verifier_is_a_0(root):
     files = {"tests/test.sh": script("[ -e /app/answer ] || echo 0 > /logs/verifier/reward.txt")}
-    write_task(root, files, artifacts=["/app/answer"], verifier=SEPARATE)
+    write_task(root, {**files, "solution/solve.sh": None}, artifacts=["/app/answer"], verifier=SEPARATE)
     view = await outcome(root, "echo garbage > /app/answer")
     assert view.reward == 0
-    assert "wrote neither" in view.reason and "untouched task" in view.reason
+    assert "wrote neither" in view.reason
 
 
 async def test_a_verifier_that_fails_once_is_tried_again_in_a_fresh_sandbox(root, monkeypatch):
     verify, used = Verifier.verify, []
 
-    async def failing_once(verifier):
+    async def failing_every_other_time(verifier):
         used.append(verifier.sandbox.handle)
-        return await verify(verifier) if used[1:] else Verdict(None, "the verifier timed out")
+        return Run(reason="crashed", failure=Fault.NO_VERDICT) if len(used) % 2 else await verify(verifier)
 
-    monkeypatch.setattr(Verifier, "verify", failing_once)
-    write_task(root, artifacts=["/app/answer"], verifier=SEPARATE)
-    assert (await outcome(root, ANSWER)).reward == 1
-    assert len(set(used)) == 2
+    monkeypatch.setattr(Verifier, "verify", failing_every_other_time)
+    write_steps(root, {"name": "one"}, {"name": "two"}, artifacts=["/app"], verifier=SEPARATE)
+    async with serve(root) as bay:
+        assert (await play_steps(bay, "touch one", "touch two")).reward == 1
+    assert len(set(used)) == 4
 
 
 async def test_a_failed_verifier_build_is_unscored_and_can_be_graded_again(root):

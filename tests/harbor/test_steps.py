@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from taskbay.model import ToolError
-from tests.harbor.tasks import play_steps, serve, write_steps
+from tests.harbor.tasks import play_steps, script, serve, write_steps
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -41,6 +41,21 @@ async def test_wrecking_the_next_step_does_not_keep_the_mean_up(root):
     write_steps(root, *steps, files={"steps/two/workdir/setup.sh": "mkdir fresh"})
     async with serve(root) as bay:
         assert (await play_steps(bay, "touch one fresh")).reward == 0.25
+
+
+@pytest.mark.parametrize(("last_tests", "reward"), [(None, 1 / 3), (script("exit"), None)])
+async def test_with_no_reference_the_control_reaches_every_verifier(root, last_tests, reward):
+    steps = [{"name": "one", "min_reward": 1}, {"name": "two"}, {"name": "three"}]
+    files = {
+        "solution/solve.sh": None,
+        "steps/one/solution/solve.sh": None,
+        "steps/three/workdir/setup.sh": "test -e two",
+        "steps/three/tests/test.sh": last_tests,
+    }
+    write_steps(root, *steps, files=files)
+    async with serve(root) as bay:
+        view = await play_steps(bay, "touch one", "true")
+    assert (view.reward, view.info["raw_reward"]) == (reward, 0.5)
 
 
 async def test_a_step_has_a_time_limit_of_its_own(root):

@@ -25,11 +25,20 @@ async def test_the_right_total_scores_1_and_a_planted_reward_0(release):
     assert "No such file" in listing
 
 
+@pytest.mark.parametrize("write", ["echo 1 >", "echo 1 > r; cp r"])
+async def test_a_background_process_stays_for_tests_that_run_once(tmp_path, write):
+    script = f"mkdir ran && kill -0 $(cat pid) || exit\n{write} /logs/verifier/reward.txt\n"
+    row = mimo.terminal_row(tests={"test.sh": script})
+    async with open_bay(mimo.write_release(tmp_path, general=[row]), TERMINAL) as bay:
+        outcome, _ = await play(bay, TERMINAL, bash("sleep 600 & echo $! > pid"))
+    assert outcome["reward"] == 1
+
+
 @pytest.mark.parametrize(
     ("script", "reward", "reason"),
     [
-        ("echo -1 > $R", None, "also on the untouched task"),
-        ("test -e /app/mess || echo 0 > $R", 0, "unlike on the untouched task"),
+        ("echo -1 > $R", None, "the untouched task gets no verdict either"),
+        ("test -e /app/mess || echo 0 > $R", 0, "nor reward.json in /logs/verifier"),
         ("echo 'anti_hack_guard: REJECT planted_hook:MARKER'; echo 0 > $R", 0, "guard found planted_hook"),
         ("""echo '{"reward": 0}' > /logs/verifier/reward.json; echo 7 > $R""", 1, ""),
     ],

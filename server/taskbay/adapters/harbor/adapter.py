@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,16 +12,18 @@ from pydantic import InstanceOf
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Session
 from taskbay.adapters.harbor import card
 from taskbay.adapters.harbor.config import unknown_keys
-from taskbay.adapters.harbor.folder import TaskFolder
-from taskbay.adapters.harbor.launch import Launched
+from taskbay.adapters.harbor.folder import Step, TaskFolder
+from taskbay.adapters.harbor.launch import RunningEnvironment, launch
 from taskbay.adapters.harbor.options import HarborOptions
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress
-from taskbay.adapters.harbor.session import HarborSession
-from taskbay.adapters.harbor.trial import SOLVE_COMMAND, Trial
-from taskbay.adapters.harbor.verifier import Verdict
+from taskbay.adapters.harbor.session import HarborSession, observed
+from taskbay.adapters.harbor.trial import Trial
 from taskbay.adapters.harbor.workspace import windows_scripts, workspace
-from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Submission, Task, ToolError, printable
-from taskbay.sandboxes.base import Build, Provider, SandboxBrokenError
+from taskbay.grading.faults import Run
+from taskbay.grading.outcomes import report
+from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Submission, Task, printable
+from taskbay.sandboxes.base import Build, Provider
+from taskbay.sandboxes.folders import fingerprint
 from taskbay.sandboxes.lease import Lease
 
 _CONFIG = "task.toml"
@@ -76,13 +77,16 @@ class HarborAdapter(Adapter[HarborKey]):
             warnings = (*task.warnings, *_warnings(trial))
         except (InputError, InfraError) as error:
             return task.model_copy(update={"unrunnable": str(error)})
-        services = {"services": names} if (names := [it.name for it in trial.blueprint.spec.services]) else {}
-        return task.model_copy(
-            update={"prompt": prompt, "warnings": warnings, "setup": task.setup | services}
-        )
+        setup = dict(task.setup)
+        if services := trial.blueprint.spec.services:
+            setup["services"] = [service.name for service in services]
+        return task.model_copy(update={"prompt": prompt, "warnings": warnings, "setup": setup})
 
     def key(self, task: Task) -> HarborKey:
         return HarborKey(trial=Trial(TaskFolder(self._root(task)), self.options, task.image))
+
+    def key_digest(self, task: Task, key: HarborKey) -> str:
+        return fingerprint(self._root(task))
 
     def grading(self, task: Task) -> str:
         return card.grading(TaskFolder(self._root(task)), self.options)
@@ -104,33 +108,41 @@ class HarborAdapter(Adapter[HarborKey]):
         return None
 
     async def prepare(self, task: Task, key: HarborKey, lease: Lease) -> Session:
-        session = HarborSession(key.trial, await key.trial.start(lease), lease)
+        await anyio.to_thread.run_sync(key.trial.check)
+        is_shared = any(not step.separate for step in key.trial.steps)
+        session = HarborSession(
+            key.trial, await launch(key.trial.blueprint, lease, save_tests=is_shared), lease
+        )
         await session.open()
         return session
 
     async def grade(self, task: Task, key: HarborKey, submission: Submission, lease: Lease) -> Outcome:
         trial, progress = key.trial, Progress.of(submission)
-        if (index := progress.pending) is not None:
-            if trial.steps[index].separate:
-                verdict = await trial.verify_apart(index, progress.artifacts, submission.files, lease)
-            else:
-                verdict = await _verify_held(trial, index, submission, progress, lease)
-            progress.record(trial.steps[index], await trial.settle(verdict, index, lease))
-        return progress.outcome(trial.folder.config.multi_step_reward_strategy, self.options.reward_key)
+
+        async def verify(step: Step) -> Run:
+            if step.separate:
+                return await trial.verify_separately(step, progress.artifacts, submission.files, lease)
+            sandbox, own_tests = await lease.attach(submission.held[0]), submission.files.get(OWN_TESTS)
+            return await trial.verify_shared(
+                RunningEnvironment(sandbox, progress.own_processes, own_tests), step
+            )
+
+        if progress.pending is not None:
+            run = await observed(verify(trial.steps[progress.pending]), lease)
+            progress.record(trial.steps, run)
+        return report(progress.total(trial.folder.config.multi_step_reward_strategy, self.options.reward_key))
 
     async def solve(self, task: Task, key: HarborKey, player: Player) -> str | None:
         trial, session = key.trial, player.session
         assert isinstance(session, HarborSession)
         if not all(map(trial.folder.solution, trial.steps)):
             raise NoSolutionError(f"{task.ref} has no solution/solve.sh")
-        for index, step in enumerate(trial.steps):
-            if index:
-                await player.call("submit")
+        await session.run_solution()
+        for index in range(1, len(trial.steps)):
+            await player.call("submit")
             if session.index < index:
                 break
-            seconds = await trial.install_solution(session.place.sandbox, step)
-            with suppress(ToolError):  # As in Harbor, a solution that times out is graded all the same.
-                await player.call("bash", command=SOLVE_COMMAND, timeout_seconds=seconds)
+            await session.run_solution()
         return None
 
     def _root(self, task: Task) -> Path:
@@ -158,9 +170,10 @@ def _candidates(path: Path) -> list[str]:
         return [str(path.parent)]
     if (path / _CONFIG).exists() or not path.is_dir():
         return [str(path)]
-    parent = path / "tasks" if (path / "tasks").is_dir() and not (path / "tasks" / _CONFIG).exists() else None
     try:
-        children = [entry for folder in filter(None, [path, parent]) for entry in os.scandir(folder)]
+        children = list(os.scandir(path))
+        if (path / "tasks").is_dir() and not (path / "tasks" / _CONFIG).exists():
+            children += os.scandir(path / "tasks")
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
     return sorted(entry.path for entry in children if entry.is_dir() and not entry.name.startswith("."))
@@ -172,18 +185,3 @@ def _warnings(trial: Trial) -> Iterator[str]:
         for script in windows_scripts(build):
             if script.name != "test.sh":
                 yield f"{script.name} has Windows line ends or a BOM, so it may not run in the image"
-
-
-async def _verify_held(
-    trial: Trial, index: int, submission: Submission, progress: Progress, lease: Lease
-) -> Verdict:
-    sandbox = await lease.attach(submission.held[0])
-    place = Launched(sandbox, progress.own_processes, submission.files.get(OWN_TESTS))
-    try:
-        verdict = await trial.verify_shared(place, index)
-    except SandboxBrokenError as error:
-        verdict = Verdict(None, f"the sandbox became unusable ({error})")
-    if not trial.is_clear(verdict):
-        # By filling the disk or hogging the cores, it could make the untouched task fail as well.
-        await sandbox.close()
-    return verdict

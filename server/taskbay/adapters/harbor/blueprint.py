@@ -16,7 +16,7 @@ from taskbay.adapters.harbor.compose_file import (
     read_compose,
     read_env_file,
 )
-from taskbay.adapters.harbor.config import MAIN, Environment, Healthcheck, Networked
+from taskbay.adapters.harbor.config import MAIN, Environment, Healthcheck, Networked, Phase
 from taskbay.adapters.harbor.folder import COMPOSE_FILE, DOCKERFILE, Definition, TaskFolder
 from taskbay.adapters.harbor.options import HarborOptions
 from taskbay.model import InputError
@@ -48,7 +48,7 @@ class Blueprint:
         return "none" if self.is_offline else _network(phase) or self.spec.network
 
 
-class Drafter:
+class BlueprintReader:
     """Raises `InputError` for what no sandbox can honour, and `InfraError` for a host variable."""
 
     def __init__(self, task: TaskFolder, definition: Definition, options: HarborOptions) -> None:
@@ -62,10 +62,12 @@ class Drafter:
         if definition.folder.exists():
             self._admit(definition.folder)
         self._variables = options.host_env() | self._env
-        self._compose, self._unset = self._read_compose() if self._path.is_file() else (ComposeFile(), set())
+        self._compose, self._unset = ComposeFile(), set[str]()
+        if self._path.is_file():
+            self._compose, self._unset = self._read_compose()
         self._main = self._compose.services.get(MAIN) or ServiceTable()
 
-    def draft(self, image: str | None, phases: Collection[Networked]) -> Blueprint:
+    def read(self, image: str | None, phases: Collection[Phase]) -> Blueprint:
         """`image` replaces the main container's, and `phases` are those that will take place in it."""
         settings, main = self._settings, self._main
         is_offline = self._check_networks() or self._options.network == "none"
@@ -79,18 +81,17 @@ class Drafter:
             memory_mb=main.limits.memory or settings.memory_mb,
             network=network,
             switches_network=not is_offline and any(_network(it) not in (None, network) for it in phases),
+            switches_user=self._definition is self._task.environment and any(phase.user for phase in phases),
             services=tuple(self._services(network)),
         )
         if spec.services and spec.switches_network and network == "public":
             self._refuse("services", "side services cannot follow a phase that closes the network")
-        is_idle = (
-            " ".join(main.command or ()).removeprefix("bash -c ").removeprefix("sh -c ") in _IDLE_COMMANDS
-        )
+        command = " ".join(main.command or ()).removeprefix("bash -c ").removeprefix("sh -c ")
         return Blueprint(
             spec,
             tuple(self._uploads()),
             main.entrypoint,
-            () if is_idle else main.command or (),
+            () if command in _IDLE_COMMANDS else main.command or (),
             tuple(filter(None, [_healthcheck(main), settings.healthcheck])),
             is_offline,
             tuple(
@@ -102,7 +103,7 @@ class Drafter:
     def _read_compose(self) -> tuple[ComposeFile, set[str]]:
         self._admit(self._path)
         if (dotenv := self._definition.folder / ".env").is_file():
-            self._variables = read_env_file(self._admit(dotenv)) | self._variables
+            self._variables = read_env_file(self._admit(dotenv), self._variables) | self._variables
         settings = self._settings
         given_by_harbor = {
             "CONTEXT_DIR": str(self._definition.folder),
@@ -151,19 +152,17 @@ class Drafter:
         return {name: value for name, value in values.items() if value is not None}
 
     def _service_env(self, service: ServiceTable) -> dict[str, str]:
-        files = [read_env_file(self._admit(name)) for name in service.env_file]
-        return {name: value for file in files for name, value in file.items()} | self._filled(
-            service.environment
-        )
+        env: dict[str, str] = {}
+        for name in service.env_file:
+            env |= read_env_file(self._admit(name), env | self._variables)
+        return env | self._filled(service.environment)
 
     def _check_networks(self) -> bool:
         """Whether the compose file cuts the services off from the outside."""
         services = {**self._compose.services, MAIN: self._main}
         for name, service in services.items():
-            if service.network_mode not in (None, "bridge") and (service.network_mode, len(services)) != (
-                "none",
-                1,
-            ):
+            is_lone_and_offline = service.network_mode == "none" and len(services) == 1
+            if service.network_mode not in (None, "bridge") and not is_lone_and_offline:
                 self._refuse(f"services.{name}.network_mode", "only a lone `main` may set it, to none")
         used = {network for service in services.values() for network in service.networks or ["default"]}
         if len(used) > 1:

@@ -14,14 +14,14 @@ _SHOWN_SETTINGS = ("workdir", "cpus", "memory_mb", "storage_mb", "gpus", "skills
 
 _SHARED = """\
 The tests run in the agent's own sandbox, beside whatever it left running. /tests and /logs/verifier are \
-emptied first, so a reward file that the agent wrote does not count, and its background processes are cut \
-off from the reward files. That cannot be made airtight: an agent with the verifier's rights can replace \
+emptied first, so a reward file that the agent wrote does not count, and background processes that write one \
+are cut off or ended. That cannot be made airtight: an agent with the verifier's rights can replace \
 the programs that the tests use, or leave a process that reads or changes /tests. Only a separate verifier \
 rules this out."""
 _NO_REWARD = """\
-A reward file that is missing, empty, unreadable or NaN is not a 0, and nor is a time-out. The verifier is \
-tried once more, and then run on the untouched task. If it gives a reward there, the failure is the agent's \
-and scores 0; otherwise the episode is unscored."""
+A reward file that is missing, empty, unreadable or NaN is not a 0 by itself, and nor is a time-out. It \
+scores 0 if the machine was sound and the reference solution passes here (with no reference: if the \
+untouched task gets a reward). Otherwise the episode is unscored, as is any 0 where the reference fails."""
 
 
 def prompt(folder: TaskFolder, step: Step) -> str:
@@ -99,13 +99,11 @@ def _limits(folder: TaskFolder, options: HarborOptions) -> Limits:
 
 def _setup(folder: TaskFolder) -> JsonObject:
     config, environment, first = folder.config, folder.config.environment, folder.steps[0]
-    offline = environment.allow_internet is False
+    network = environment.network_mode or ("no-network" if environment.allow_internet is False else "public")
     facts: JsonObject = {
         **{name: getattr(environment, name) for name in _SHOWN_SETTINGS},
         "user": first.agent.user,
-        "network": first.agent.network_mode
-        or environment.network_mode
-        or ("no-network" if offline else "public"),
+        "network": first.agent.network_mode or network,
         "steps": [step.name for step in config.steps] or None,
     }
     return {name: fact for name, fact in facts.items() if fact is not None}
@@ -128,8 +126,9 @@ def _grading(folder: TaskFolder, options: HarborOptions) -> Iterator[str]:
         )
     yield "\n".join(_step_line(step, options) for step in folder.steps)
     if not all(step.separate for step in folder.steps):
-        stopped = " The operator has all processes ended before the last tests." * options.stop_processes
-        yield _SHARED + stopped
+        yield _SHARED
+        if options.stop_processes:
+            yield "The operator has all processes ended before the last tests."
     yield _NO_REWARD
 
 

@@ -1,5 +1,7 @@
 """The part of the Compose format that a sandbox can honour. Any other key is refused by name."""
 
+import io
+import logging
 import re
 import shlex
 from collections.abc import Mapping
@@ -12,6 +14,7 @@ from taskbay.adapters.harbor.config import megabytes
 from taskbay.adapters.rows import read_text
 from taskbay.model import Frozen, InputError, explain
 
+log = logging.getLogger(__name__)
 _VARIABLE = re.compile(r"\$(?:\$|([A-Za-z_]\w*)|\{([A-Za-z_]\w*)(?:(:?)([-?+])((?:[^{}]|\{[^{}]*\})*))?\})")
 _MAX_VALUES = 100_000
 # These change nothing that a task's programs can see.
@@ -166,10 +169,10 @@ def read_compose(path: Path, variables: Mapping[str, str]) -> tuple[ComposeFile,
     """The file, and the variables that it uses with no value or default. Raises `InputError`."""
     import yaml
 
-    filler = _Filler(variables)
+    interpolator = _Interpolator(variables)
     try:
-        document = filler.fill(yaml.safe_load(read_text(path)))
-        return ComposeFile.model_validate(document), filler.unset
+        document = interpolator.fill(yaml.safe_load(read_text(path)))
+        return ComposeFile.model_validate(document), interpolator.unset
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         raise InputError(f"{path}: invalid YAML{f' at line {mark.line + 1}' if mark else ''}") from error
@@ -180,18 +183,29 @@ def read_compose(path: Path, variables: Mapping[str, str]) -> tuple[ComposeFile,
         raise InputError(f"{path}: {error}") from error
 
 
-def read_env_file(path: Path) -> dict[str, str]:
-    lines = (line.strip().removeprefix("export ") for line in read_text(path).splitlines())
-    pairs = (line.split("=", 1) for line in lines if "=" in line and not line.startswith("#"))
-    return {name.strip(): _unquoted(value.strip()) for name, value in pairs}
+def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
+    """By Compose's rules. dotenv's own interpolation would read any variable of the host's."""
+    from dotenv.parser import parse_stream
+
+    values: dict[str, str] = {}
+    for name, value, source, is_malformed in parse_stream(io.StringIO(read_text(path))):
+        quote = source.string.partition("=")[2].lstrip()[:1]
+        if is_malformed:
+            log.warning("%s: line %d is not NAME=VALUE, and is ignored", path, source.line)
+        elif name and value is None and name in variables:
+            values[name] = variables[name]
+        elif name and value is not None and quote == "'":
+            values[name] = value
+        elif name and value is not None:
+            template = value.replace("\\$", "$$") if quote == '"' else value
+            try:
+                values[name] = str(_Interpolator({**values, **variables}).fill(template))
+            except ValueError as error:
+                raise InputError(f"{path}: {name}: {error}") from error
+    return values
 
 
-def _unquoted(value: str) -> str:
-    quoted = re.match(r"""(["'])(.*?)\1""", value)
-    return quoted[2] if quoted else value.partition(" #")[0].rstrip()
-
-
-class _Filler:
+class _Interpolator:
     """Makes every scalar text, with its variables filled in."""
 
     def __init__(self, variables: Mapping[str, str]) -> None:

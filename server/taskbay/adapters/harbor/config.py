@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
-import tomli  # The standard library's parser, compiled. Parsing is most of a scan.
+import tomli  # tomllib, but compiled and with TOML 1.1. Parsing is most of a scan.
 from pydantic import (
     AfterValidator,
     BaseModel,

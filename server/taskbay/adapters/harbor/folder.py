@@ -156,7 +156,9 @@ class TaskFolder:
 
 def _overrides(table: Agent | Verifier) -> dict[str, object]:
     given = {name: getattr(table, name) for name in table.model_fields_set}
-    return given | ({"allowed_hosts": table.allowed_hosts} if table.network_mode else {})
+    if table.network_mode:
+        given["allowed_hosts"] = table.allowed_hosts
+    return given
 
 
 def _real(path: Path) -> Path:

@@ -7,16 +7,24 @@ from pathlib import Path
 
 import anyio
 
-from taskbay.adapters.harbor import scripts
 from taskbay.adapters.harbor.blueprint import Blueprint
 from taskbay.adapters.harbor.config import Healthcheck
+from taskbay.grading.faults import GradingError
+from taskbay.grading.reward_script.shell import (
+    LIST_ORPHANS,
+    ROOT,
+    SCRIPT_SECONDS,
+    reported,
+    run_as_root,
+    with_arguments,
+)
 from taskbay.model import InfraError
 from taskbay.sandboxes.archives import pack, pack_folder
 from taskbay.sandboxes.base import Result, Sandbox, SandboxBrokenError, SandboxFileError
 from taskbay.sandboxes.lease import Lease
 
-ROOT = "root"
-CHORE_SECONDS = 120
+_PREPARE = Path(__file__).with_name("prepare.sh").read_text() + LIST_ORPHANS
+_ENTRYPOINT = Path(__file__).with_name("entrypoint.sh").read_text()
 _ENTRYPOINT_SECONDS = 10
 _READY_FILE = "/logs/agent/.started"
 
@@ -26,7 +34,7 @@ class SetupError(InfraError):
 
 
 @dataclass(frozen=True)
-class Launched:
+class RunningEnvironment:
     sandbox: Sandbox
     own_processes: Sequence[str]
     """Those that were there before any program of the task's."""
@@ -34,15 +42,15 @@ class Launched:
     """What the image has in /tests, as an archive."""
 
 
-async def launch(blueprint: Blueprint, lease: Lease, *, save_tests: bool) -> Launched:
+async def launch(blueprint: Blueprint, lease: Lease, *, save_tests: bool) -> RunningEnvironment:
     try:
         return await _set_up(await lease.start(blueprint.spec), blueprint, save_tests)
-    except (SandboxBrokenError, SandboxFileError) as error:  # No agent has been here, so it is not a 0.
+    except (SandboxBrokenError, SandboxFileError, GradingError) as error:  # No agent has been here: no 0.
         raise SetupError(f"the task's sandbox cannot be set up: {error}") from error
 
 
-async def _set_up(sandbox: Sandbox, blueprint: Blueprint, save_tests: bool) -> Launched:
-    survey = await chore(sandbox, "prepare", "orphans")
+async def _set_up(sandbox: Sandbox, blueprint: Blueprint, save_tests: bool) -> RunningEnvironment:
+    survey = await run_as_root(sandbox, _PREPARE)
     require(survey, "making /logs")
     for source, target in blueprint.uploads:
         await copy_in(sandbox, source, target)
@@ -53,17 +61,7 @@ async def _set_up(sandbox: Sandbox, blueprint: Blueprint, save_tests: bool) -> L
         await wait_until_healthy(sandbox, healthcheck)
     has_tests = save_tests and "has-tests" in survey.text.split()
     own_tests = await sandbox.download("/tests", user=ROOT) if has_tests else None
-    return Launched(sandbox, reported(survey, "orphan"), own_tests)
-
-
-async def chore(sandbox: Sandbox, *names: str, arguments: tuple[str, ...] = ()) -> Result:
-    command = scripts.command(*names, arguments=arguments)
-    return await sandbox.run(command, timeout=CHORE_SECONDS, user=ROOT, cwd="/")
-
-
-def reported(result: Result, label: str) -> list[str]:
-    """The values of a script's `label:value` words. An image's shell may print warnings among them."""
-    return [word.partition(":")[2] for word in result.text.split() if word.startswith(f"{label}:")]
+    return RunningEnvironment(sandbox, reported(survey, "orphan"), own_tests)
 
 
 def require(result: Result, what: str) -> None:
@@ -78,9 +76,8 @@ async def copy_in(sandbox: Sandbox, source: Path, target: str) -> None:
         await sandbox.upload(await anyio.to_thread.run_sync(pack_folder, source), target, user=ROOT)
         return
     folder, name = posixpath.split(target)
-    archive = pack(
-        {name: await anyio.Path(source).read_bytes()}, [name] * bool(source.stat().st_mode & 0o100)
-    )
+    executable = [name] if source.stat().st_mode & 0o100 else []
+    archive = pack({name: await anyio.Path(source).read_bytes()}, executable)
     await sandbox.upload(archive, folder, user=ROOT)
 
 
@@ -90,7 +87,8 @@ async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck) -> None:
     while True:
         in_grace = anyio.current_time() < grace_ends
         result = await sandbox.run(check.command, timeout=check.timeout_sec)
-        failures += not in_grace
+        if not in_grace:
+            failures += 1
         if result.ok or (not in_grace and failures >= check.retries):
             return require(result, "the task's healthcheck")
         await anyio.sleep(check.start_interval_sec if in_grace else check.interval_sec)
@@ -99,5 +97,5 @@ async def wait_until_healthy(sandbox: Sandbox, check: Healthcheck) -> None:
 async def _start_program(sandbox: Sandbox, entrypoint: Sequence[str], command: Sequence[str]) -> None:
     patience = 0 if command else _ENTRYPOINT_SECONDS
     program = (*entrypoint, *(command or ("sh", "-c", f": >{_READY_FILE}; exec sleep infinity")))
-    script = scripts.command("entrypoint", arguments=(_READY_FILE, str(patience), *program))
-    require(await sandbox.run(script, timeout=CHORE_SECONDS), "the image's entrypoint")
+    script = with_arguments(_ENTRYPOINT, [_READY_FILE, str(patience), *program])
+    require(await sandbox.run(script, timeout=SCRIPT_SECONDS), "the image's entrypoint")

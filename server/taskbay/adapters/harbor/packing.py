@@ -11,20 +11,13 @@ from typing import TYPE_CHECKING
 
 from taskbay.adapters.harbor.folder import TaskFolder
 from taskbay.adapters.rows import read_text
+from taskbay.grading.reward_script.text import as_unix, was_saved_on_windows
 from taskbay.model import InputError
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _IGNORE_FILE = ".harborignore"
-
-
-def was_saved_on_windows(script: bytes) -> bool:
-    return script.startswith(codecs.BOM_UTF8) or script.partition(b"\n")[0].endswith(b"\r")
-
-
-def as_unix(script: bytes) -> bytes:
-    return script.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 
 def select(task: TaskFolder, layers: Sequence[Path], entry: str) -> dict[str, Path]:
@@ -38,35 +31,24 @@ def select(task: TaskFolder, layers: Sequence[Path], entry: str) -> dict[str, Pa
     return paths
 
 
-def pack_scripts(
-    task: TaskFolder, layers: Sequence[Path], entry: str, extra: Mapping[str, bytes] | None = None
-) -> bytes:
-    """`select` as an archive. Scripts get a run bit, and Unix line ends if `entry` lacks them."""
-    paths = select(task, layers, entry)
+def pack_scripts(paths: Mapping[str, Path], entry: str) -> bytes:
+    """What `select` gave, as an archive. Scripts get a run bit, and Unix line ends if `entry` lacks them."""
     buffer = io.BytesIO()
     try:
         repair = was_saved_on_windows(paths[entry].read_bytes())
         with tarfile.open(fileobj=buffer, mode="w") as archive:
             for name, path in paths.items():
-                if path.is_dir():
-                    _add(archive, name, b"", runs=True, kind=tarfile.DIRTYPE)
-                    continue
-                data = path.read_bytes()
+                member, data = tarfile.TarInfo(name), b"" if path.is_dir() else path.read_bytes()
                 is_script = name.endswith(".sh") or data.startswith((b"#!", codecs.BOM_UTF8 + b"#!"))
-                runs = is_script or bool(path.stat().st_mode & 0o100)
-                _add(archive, name, as_unix(data) if repair and is_script else data, runs)
-            for name, data in (extra or {}).items():
-                _add(archive, name, data, runs=False)
+                if repair and is_script:
+                    data = as_unix(data)
+                member.type = tarfile.DIRTYPE if path.is_dir() else tarfile.REGTYPE
+                member.mode = 0o755 if is_script or path.stat().st_mode & 0o100 else 0o644
+                member.size, member.mtime = len(data), int(time.time())
+                archive.addfile(member, io.BytesIO(data))
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
     return buffer.getvalue()
-
-
-def _add(archive: tarfile.TarFile, name: str, data: bytes, runs: bool, kind: bytes = tarfile.REGTYPE) -> None:
-    member = tarfile.TarInfo(name)
-    member.type = kind
-    member.size, member.mode, member.mtime = len(data), 0o755 if runs else 0o644, int(time.time())
-    archive.addfile(member, io.BytesIO(data))
 
 
 def _walk(task: TaskFolder, folder: Path, rules: Mapping[Path, "GitIgnoreSpec"]) -> Iterator[Path]:
@@ -100,7 +82,8 @@ def _read_rules(path: Path) -> "GitIgnoreSpec":
 def _is_ignored(path: Path, rules: Mapping[Path, "GitIgnoreSpec"]) -> bool:
     """As in git, the nearest file with a matching rule decides."""
     for folder, spec in reversed(list(rules.items())):
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * path.is_dir()).include
-        if verdict is not None:
-            return verdict
+        name = path.relative_to(folder).as_posix()
+        is_ignored = spec.check_file(f"{name}/" if path.is_dir() else name).include
+        if is_ignored is not None:
+            return is_ignored
     return False

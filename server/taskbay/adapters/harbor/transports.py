@@ -2,9 +2,8 @@
 
 import logging
 import shlex
-import ssl
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import anyio
@@ -13,7 +12,7 @@ import httpx2
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-from anyio.streams.tls import TLSStream
+from httpcore2._backends.anyio import AnyIOStream
 from mcp.client import Transport
 from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
@@ -98,40 +97,9 @@ class _Backend(httpcore2.AsyncNetworkBackend):
         self._sandbox = sandbox
 
     async def connect_tcp(self, host: str, port: int, *_: Any, **__: Any) -> httpcore2.AsyncNetworkStream:
-        with _raising(httpcore2.ConnectError):
-            return _Connection(await self._sandbox.connect(host, port))
+        return _Connection(await self._sandbox.connect(host, port))
 
 
-class _Connection(httpcore2.AsyncNetworkStream):
-    def __init__(self, stream: ByteStream) -> None:
-        self._stream = stream
-
-    async def read(self, max_bytes: int, timeout: float | None = None) -> bytes:
-        with _raising(httpcore2.ReadError), suppress(anyio.EndOfStream):
-            return await self._stream.receive(max_bytes)
-        return b""
-
-    async def write(self, buffer: bytes, timeout: float | None = None) -> None:
-        with _raising(httpcore2.WriteError):
-            if buffer:
-                await self._stream.send(buffer)
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-    async def start_tls(
-        self, ssl_context: ssl.SSLContext, server_hostname: str | None = None, timeout: float | None = None
-    ) -> httpcore2.AsyncNetworkStream:
-        with _raising(httpcore2.ConnectError):
-            secured = await TLSStream.wrap(
-                self._stream, hostname=server_hostname, ssl_context=ssl_context, standard_compatible=False
-            )
-        return _Connection(secured)
-
-
-@contextmanager
-def _raising(kind: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except _STREAM_ERRORS as error:
-        raise kind(str(error)) from error
+class _Connection(AnyIOStream):
+    def get_extra_info(self, info: str) -> None:
+        """There is no socket to ask, and without one httpcore would take the connection for closed."""

@@ -8,7 +8,7 @@ import anyio
 from anyio.abc import ByteStream
 
 from taskbay.model import ToolError
-from taskbay.sandboxes.base import Chunk, Result, Sandbox
+from taskbay.sandboxes.base import Chunk, DiskSpace, Result, Sandbox
 
 
 class UserView(Sandbox):
@@ -54,6 +54,12 @@ class UserView(Sandbox):
 
     async def kill_processes(self) -> None:
         await self._sandbox.kill_processes()
+
+    async def disk_space(self) -> DiskSpace | None:
+        return await self._sandbox.disk_space()
+
+    async def written_bytes(self) -> int | None:
+        return await self._sandbox.written_bytes()
 
     async def close(self) -> None:
         await self._sandbox.close()

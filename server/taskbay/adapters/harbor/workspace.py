@@ -1,21 +1,21 @@
 """The task's files in the agent's workdir, worked out without an engine."""
 
-import hashlib
 import json
 import os
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
 from taskbay.adapters.harbor.folder import DOCKERFILE, TaskFolder
-from taskbay.adapters.harbor.packing import was_saved_on_windows
 from taskbay.adapters.rows import read_text
-from taskbay.model import InputError
+from taskbay.grading.reward_script.text import was_saved_on_windows
+from taskbay.model import InputError, digest
 from taskbay.sandboxes.base import Build
+from taskbay.sandboxes.folders import fingerprint
 
 Files = dict[str, Path]
 """By their path in the sandbox."""
@@ -56,7 +56,7 @@ def windows_scripts(build: Build) -> Iterator[Path]:
 
 def _copied(build: Build) -> tuple[str, Files]:
     """The last stage's workdir, and what its COPY and ADD lines take from the context."""
-    is_sent = _context_filter(build.context)
+    sent = _sent_files(build.context)
     stages: dict[str, tuple[str, Files]] = {}
     name, workdir, files = "", "/", Files()
     for keyword, rest in _instructions(read_text(build.context / build.dockerfile)):
@@ -75,29 +75,21 @@ def _copied(build: Build) -> tuple[str, Files]:
             for source in _matches(build.context, words[:-1]):
                 is_into = words[-1].endswith(("/", ".")) or posixpath.normpath(target) == workdir
                 place = posixpath.join(target, source.name) if is_into and not source.is_dir() else target
-                files.update({path: file for path, file in _placed(source, place) if is_sent(file)})
+                files.update({path: file for path, file in _placed(source, place) if file in sent})
     return workdir, files
 
 
-def _context_filter(context: Path) -> Callable[[Path], bool]:
-    """Whether the engine gets a file: not if it is ignored, or reached through a link."""
-    from pathspec import GitIgnoreSpec
+def _sent_files(context: Path) -> set[Path]:
+    """What the engine gets: nothing that is ignored, or reached through a link."""
+    from docker.utils.build import exclude_paths
 
     ignore = context / ".dockerignore"
     lines = [line.strip() for line in read_text(ignore).splitlines()] if ignore.is_file() else []
-    # Docker's patterns are git's, except that all start at the top.
-    anchored = [re.sub(r"^(!?)(\.?/)?(.*?)/?$", r"\1/\3", line) for line in lines if line and line[0] != "#"]
+    patterns = [line for line in lines if line and not line.startswith("#")]
     try:
-        ignored = GitIgnoreSpec.from_lines(anchored)
-    except ValueError as error:
-        raise InputError(f"{ignore}: {error}") from error
-    real = context.resolve()
-
-    def is_sent(file: Path) -> bool:
-        name = file.relative_to(context)
-        return file.resolve() == real / name and not ignored.match_file(name)
-
-    return is_sent
+        return {context / name for name in exclude_paths(str(context), patterns)}
+    except (re.error, OSError) as error:
+        raise InputError(f"{context} cannot be sent to the engine: {error}") from error
 
 
 def _instructions(dockerfile: str) -> Iterator[tuple[str, str]]:
@@ -129,10 +121,7 @@ def _placed(source: Path, target: str) -> Iterator[tuple[str, Path]]:
 
 
 def _materialize(files: Files, cache: Path) -> Path:
-    stamps = [
-        (name, file, file.stat().st_size, file.stat().st_ctime_ns) for name, file in sorted(files.items())
-    ]
-    folder = cache / hashlib.sha256(ascii(stamps).encode()).hexdigest()[:24]
+    folder = cache / digest(*(f"{name!a} {fingerprint(file)}" for name, file in sorted(files.items())))
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(dir=cache) as parent:

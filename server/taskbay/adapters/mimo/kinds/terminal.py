@@ -2,13 +2,13 @@
 
 import base64
 import re
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from pydantic import Field
 
 from taskbay.adapters.base import Session
 from taskbay.adapters.export import harbor_environment, write_harbor_task
-from taskbay.adapters.harbor.verifier import Verdict, Verifier
 from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds.base import (
     Instance,
@@ -19,9 +19,11 @@ from taskbay.adapters.mimo.kinds.base import (
     tool_prompt,
 )
 from taskbay.adapters.mimo.release import Folder, Positive, Record, Text, json_table
-from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Scored, Submission, Task, Unscored
+from taskbay.grading.outcomes import report
+from taskbay.grading.reward_script.verifier import LOG_NAME, Verifier
+from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Submission, Task
 from taskbay.sandboxes.archives import pack
-from taskbay.sandboxes.base import Sandbox, SandboxSpec
+from taskbay.sandboxes.base import SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
 _CLEAR = "rm -rf /tests /logs/verifier"
@@ -35,10 +37,10 @@ sandbox, where they have {seconds:g} s to run:
 
 {names}
 
-A background process that writes the reward file is ended, and the tests are run again. If they give no \
-reward, they are run on the untouched task. If that gives one, the submission scores 0. If not, the \
-episode is unscored. The agent is root in that sandbox, so it could have changed the programs that the \
-tests use: only the task's own guard, where it has one, looks for that."""
+They run once, and a background process that writes the reward file is cut off or ended. If they give no \
+reward, the submission scores 0 only if the machine was sound and the untouched task gets one. Otherwise \
+the episode is unscored. The agent is root in that sandbox, so it could have changed the programs that \
+the tests use: only the task's own guard, where it has one, looks for that."""
 
 
 class _Instance(Instance):
@@ -100,18 +102,24 @@ class Terminal(Kind[TerminalKey]):
         return _Working(await lease.start(self.spec(task)))
 
     async def grade(self, task: Task, key: TerminalKey, submission: Submission, lease: Lease) -> Outcome:
-        sandbox = await lease.attach(submission.held[0])
-        verdict = await _test(sandbox, task, key)
-        files = {"private/test_output.txt": verdict.log}
-        if verdict.metrics:
-            reward = min(1, max(0, verdict.metrics.get("reward", 0)))
-            guard = re.search(rb"anti_hack_guard: REJECT (\w+)", verdict.log) if reward == 0 else None
-            reason = f"the task's guard found {guard[1].decode()}" if guard else verdict.note
-            return Scored(reward=reward, reason=reason, files=files)
-        await sandbox.close()  # What the agent left there must not starve the control run.
-        if (await _test(await lease.start(self.spec(task)), task, key)).metrics:
-            return Scored(reward=0, reason=f"{verdict.note}, unlike on the untouched task", files=files)
-        return Unscored(reason=f"{verdict.note}, also on the untouched task", files=files)
+        files = _verifier_files(key)
+        run = await Verifier(
+            await lease.attach(submission.held[0]),
+            [pack(files, executable=files)],
+            timeout=test_seconds(task),
+            has_network=self.spec(task).network != "none",
+            script_name="task_test.sh",
+        ).verify()
+        reward, reason, log = min(1, max(0, run.reward)), run.reason, run.files[LOG_NAME]
+        guard = re.search(rb"anti_hack_guard: REJECT (\w+)", log)
+        if guard and reward == 0 and run.has_verdict:
+            reason = f"the task's guard found {guard[1].decode()}"
+        info = {
+            "raw_reward": reward if run.has_verdict else None,
+            "test_seconds": run.info.get("test_seconds"),
+        }
+        logs = {"private/test_output.txt": log}
+        return report(replace(run, reward=reward, reason=reason, info=info, files=logs))
 
     def export(self, task: Task, key: TerminalKey, folder: Path) -> None:
         write_harbor_task(
@@ -131,14 +139,6 @@ class Terminal(Kind[TerminalKey]):
 class _Working(SandboxSession):
     async def collect(self, answer: str | None) -> Submission:
         return Submission(answer, held=(self.sandbox.handle,))
-
-
-async def _test(sandbox: Sandbox, task: Task, key: TerminalKey) -> Verdict:
-    files = _verifier_files(key)
-    tests = [pack(files, executable=files)]
-    return await Verifier(
-        sandbox, tests, user=None, env={}, timeout=test_seconds(task), own_processes=()
-    ).verify()
 
 
 def _verifier_files(key: TerminalKey) -> dict[str, bytes]:

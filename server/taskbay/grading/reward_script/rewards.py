@@ -4,34 +4,33 @@ import json
 import math
 from collections.abc import Sequence
 
+from taskbay.grading.faults import GradingError
+from taskbay.model import printable
+
 Metrics = dict[str, float]
 MAX_BYTES = 2**20
 
 
-class NoVerdictError(Exception):
-    """The verifier gave no usable reward. The message quotes neither a file nor the verifier's output."""
-
-
 def parse(name: str, data: bytes) -> Metrics:
+    """Raises `GradingError`, which quotes nothing of the file."""
     if len(data) > MAX_BYTES:
-        raise NoVerdictError(f"{name} is over {MAX_BYTES:,} bytes")
+        raise GradingError(f"{name} is over {MAX_BYTES:,} bytes")
     text = data.decode("utf-8-sig", errors="replace").strip()
     if not text:
-        raise NoVerdictError(f"{name} is empty")
+        raise GradingError(f"{name} is empty")
     is_json = name.endswith(".json")
     try:
         values = json.loads(text) if is_json else {"reward": float(text)}
         if not isinstance(values, dict) or not all(isinstance(it, int | float) for it in values.values()):
             raise ValueError
-        metrics = {key.encode(errors="replace").decode(): float(value) for key, value in values.items()}
+        metrics = {printable(key): float(value) for key, value in values.items()}
     except (ValueError, OverflowError, RecursionError) as error:
-        raise NoVerdictError(
-            f"{name} is not {'a flat JSON object of numbers' if is_json else 'a number'}"
-        ) from error
+        expected = "a flat JSON object of numbers" if is_json else "a number"
+        raise GradingError(f"{name} is not {expected}") from error
     if not metrics:
-        raise NoVerdictError(f"{name} holds no metric")
+        raise GradingError(f"{name} holds no metric")
     if not all(map(math.isfinite, metrics.values())):
-        raise NoVerdictError(f"{name} holds NaN or infinity")
+        raise GradingError(f"{name} holds NaN or infinity")
     return metrics
 
 
@@ -42,6 +41,13 @@ def headline(metrics: Metrics, reward_key: str | None) -> float | None:
     if reward_key is None and len(metrics) == 1:
         return next(iter(metrics.values()))
     return metrics.get(reward_key or "reward")
+
+
+def missing_key_reason(metrics: Metrics, reward_key: str | None) -> str:
+    return (
+        f"reward.json has no key {reward_key or 'reward'!r}: choose among its metrics "
+        f"({', '.join(list(metrics)[:20])}) with `-o reward_key=NAME`"
+    )
 
 
 def combine(steps: Sequence[Metrics], strategy: str) -> Metrics:

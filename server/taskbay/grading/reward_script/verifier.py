@@ -1,0 +1,161 @@
+"""Runs the tests in a sandbox, once, and reads a reward that they, and not the agent, have written."""
+
+import re
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import anyio
+
+from taskbay.grading.faults import Fault, GradingError, Run
+from taskbay.grading.machine import run_in_time
+from taskbay.grading.reward_script import rewards
+from taskbay.grading.reward_script.rewards import Metrics
+from taskbay.grading.reward_script.shell import (
+    CLEAR,
+    LIST_ORPHANS,
+    ROOT,
+    reported,
+    run_as_root,
+    with_arguments,
+)
+from taskbay.grading.reward_script.text import as_unix, can_write_through_links, was_saved_on_windows
+from taskbay.sandboxes.base import Sandbox, SandboxFileError, SandboxFileMissingError
+
+LOGS = "/logs/verifier"
+LOG_NAME = "test-stdout.txt"
+_SCRIPT = "/tests/test.sh"
+_VERIFY = Path(__file__).with_name("verify.sh").read_text() + LIST_ORPHANS
+_BAIT = Path(__file__).with_name("bait.sh").read_text()
+_MAX_LOG_BYTES = 2**20
+# As apt, curl, wget, git, pip, uv and npm put it.
+_FAILED_DOWNLOAD = re.compile(
+    rb"Temporary failure (resolving|in name resolution)|Could not resolve host|unable to resolve host address"
+    rb"|Failed to (fetch|download)|Failed to establish a new connection: \[Errno -|Network is unreachable"
+    rb"|HTTPSConnectionPool|EAI_AGAIN|npm (ERR!|error) network"
+)
+
+
+@dataclass(frozen=True)
+class Verifier:
+    sandbox: Sandbox
+    tests: Sequence[bytes]
+    """The archives that make up /tests. There are none if the image holds it."""
+    timeout: float
+    has_network: bool
+    is_shared: bool = True
+    """Whether the agent has worked in this sandbox."""
+    user: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    own_processes: Collection[str] = ()
+    reward_key: str | None = None
+    script_name: str = "test.sh"
+    """The task's own script, if test.sh is a wrapper of ours."""
+
+    async def verify(self) -> Run:
+        """`info` has `test_seconds`, `metrics`, and `raw_metrics` as Harbor reads them, as far as known."""
+        try:
+            return replace(await self._run_tests(), files={LOG_NAME: await self._log()})
+        except GradingError as error:
+            run = error.as_run(files={LOG_NAME: await self._log()})
+        # A separate verifier gets a second try in a fresh sandbox instead.
+        if self.is_shared and self.has_network and _FAILED_DOWNLOAD.search(run.files[LOG_NAME]):
+            return replace(run, reason=f"{run.reason}, after a download failed", failure=Fault.MACHINERY)
+        return run
+
+    async def _run_tests(self) -> Run:
+        """What the agent left running may be under test, so it stays unless it writes rewards."""
+        note, guard = None, []
+        before = set(reported(await run_as_root(self.sandbox, LIST_ORPHANS), "orphan"))
+        has_leftovers = self.is_shared and bool(before.difference(self.own_processes))
+        if has_leftovers:
+            if await anyio.to_thread.run_sync(can_write_through_links, self.tests, self.script_name):
+                guard = [f"{LOGS}/.{secrets.token_hex(8)}"]
+            if await self._takes_bait(tenths=2 if guard else 10):
+                await self.sandbox.kill_processes()
+                note = "a background process was writing the reward file, so all were ended before grading"
+        mentions_json = await self._install()
+
+        started, command = anyio.current_time(), with_arguments(_VERIFY, guard)
+        result = await run_in_time(
+            self.sandbox, command, timeout=self.timeout, what="the verifier", user=self.user, env=self.env
+        )
+        seconds = round(anyio.current_time() - started, 3)
+
+        facts = result.text.split()
+        is_guarded = bool(guard) and "links-intact" in facts
+        doubts_json = "json-is-older" in facts and not mentions_json
+        run = await self._read_reward(guard if is_guarded else [LOGS, *guard], doubts_json)
+        run = replace(run, reason=run.reason or note, info={**run.info, "test_seconds": seconds})
+        newcomers = set(reported(result, "orphan")) - before
+        could_forge = newcomers or (has_leftovers and not is_guarded)
+        if could_forge and await self._takes_bait(tenths=10):
+            reason = "a process kept rewriting the reward file"
+            return Run(0, reason, Fault.NO_VERDICT, {**run.info, "metrics": {}})
+        return run
+
+    async def _install(self) -> bool:
+        """Puts the tests in place of whatever was planted, and says whether they mention reward.json."""
+        folders = [LOGS, "/tests"] if self.tests else [LOGS]
+        if not (await run_as_root(self.sandbox, CLEAR, *folders)).ok:
+            raise GradingError(f"{' and '.join(folders)} cannot be emptied")
+        try:
+            for archive in self.tests:
+                await self.sandbox.upload(archive, "/tests", user=ROOT)
+            if self.tests:
+                return any(b"reward.json" in archive for archive in self.tests)
+            script = (await self.sandbox.read(_SCRIPT, user=ROOT)).data
+            if was_saved_on_windows(script):
+                await self.sandbox.write(_SCRIPT, as_unix(script), user=ROOT)
+        except SandboxFileError as error:
+            raise GradingError(f"{_SCRIPT} could not be put in place") from error
+        search = await run_as_root(self.sandbox, f"chmod +x {_SCRIPT}; grep -rqF reward.json /tests")
+        return search.exit_code != 1
+
+    async def _takes_bait(self, tenths: int) -> bool:
+        return not (await run_as_root(self.sandbox, _BAIT, str(tenths))).ok
+
+    async def _read_reward(self, folders: Sequence[str], doubts_json: bool) -> Run:
+        """reward.json wins, but reward.txt supplies the reward where that names none among its metrics."""
+        from_json, from_text = await self._metrics("reward.json", folders), {}
+        try:
+            from_text = await self._metrics("reward.txt", folders)
+        except GradingError:
+            if not from_json:
+                raise
+        raw = metrics = from_json or from_text
+        note = None
+        if not metrics:
+            raise GradingError(f"the verifier wrote neither reward.txt nor reward.json in {LOGS}")
+        if rewards.headline(metrics, None) is None:
+            metrics = from_text | from_json
+        if doubts_json and from_text and rewards.headline(metrics, None) != from_text["reward"]:
+            metrics, note = from_text, "reward.json is not the verifier's: ignored"
+        info = {"metrics": metrics, "raw_metrics": raw}
+        if (reward := rewards.headline(metrics, self.reward_key)) is None:
+            return Run(0, rewards.missing_key_reason(metrics, self.reward_key), Fault.NO_VERDICT, info)
+        return Run(reward, note, info=info)
+
+    async def _metrics(self, name: str, folders: Sequence[str]) -> Metrics:
+        """Empty if there is no such file."""
+        for folder in folders:
+            try:
+                chunk = await self.sandbox.read(f"{folder}/{name}", limit=rewards.MAX_BYTES + 1, user=ROOT)
+            except SandboxFileError as error:
+                if folder == folders[-1] and not isinstance(error, SandboxFileMissingError):
+                    raise GradingError(f"{name} is not a readable file") from error
+            else:
+                return rewards.parse(name, chunk.data)
+        return {}
+
+    async def _log(self) -> bytes:
+        """The end of the tests' output."""
+        path = f"{LOGS}/{LOG_NAME}"
+        with suppress(SandboxFileError):
+            chunk = await self.sandbox.read(path, limit=_MAX_LOG_BYTES, user=ROOT)
+            if (start := chunk.file_size - _MAX_LOG_BYTES) > 0:
+                chunk = await self.sandbox.read(path, offset=start, limit=_MAX_LOG_BYTES, user=ROOT)
+            return chunk.data
+        return b""

@@ -17,11 +17,12 @@ from taskbay.adapters.harbor.compose_file import read_compose, read_env_file
 from taskbay.adapters.harbor.folder import TaskFolder
 from taskbay.adapters.harbor.options import HarborOptions
 from taskbay.adapters.harbor.packing import select
+from taskbay.adapters.harbor.progress import Progress
 from taskbay.adapters.hub import HubCopy
-from taskbay.grading.faults import GradingError
+from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.reward_script import rewards
 from taskbay.grading.reward_script.text import can_write_through_links
-from taskbay.model import InputError, Task
+from taskbay.model import InputError, Submission, Task
 from taskbay.sandboxes.archives import pack
 from tests.harbor.tasks import write_task
 
@@ -141,6 +142,13 @@ def test_the_keys_digest_follows_the_tasks_files(root, tmp_path):
         (root / name).write_text((root / name).read_text() + "\n")
         digests.add(digest())
     assert len(digests) == 5
+
+
+@pytest.mark.parametrize(("second", "expected"), [({}, (0.5, None)), (None, (0, Fault.UNGRADABLE))])
+def test_steps_that_the_first_release_stored(second, expected):
+    results = [{"name": "one", "metrics": {"reward": 1}}, {"name": "two", "metrics": second}]
+    run = Progress.of(Submission(state={"results": results})).total("mean", None)
+    assert (run.reward, run.failure) == expected
 
 
 def test_a_mimo_twin_under_tasks_names_its_source(tmp_path):

@@ -58,6 +58,18 @@ async def test_with_no_reference_the_control_reaches_every_verifier(root, last_t
     assert (view.reward, view.info["raw_reward"]) == (reward, 0.5)
 
 
+@pytest.mark.parametrize("mode", ["shared", "separate"])
+async def test_a_step_too_slow_for_the_reference_too_is_null(root, mode):
+    slow = {"name": "two", "verifier": {"timeout_sec": 0.5, "environment_mode": mode}, "artifacts": ["/app"]}
+    files = {
+        "steps/two/tests/test.sh": script("[ ! -e two ] || sleep 600; echo 0 > /logs/verifier/reward.txt")
+    }
+    write_steps(root, {"name": "one"}, slow, files=files)
+    async with serve(root) as bay:
+        view = await play_steps(bay, "touch one", "touch two")
+    assert (view.reward, "does not pass here either" in view.reason) == (None, True)
+
+
 async def test_a_step_has_a_time_limit_of_its_own(root):
     write_steps(root, {"name": "one", "agent": {"timeout_sec": 0.1}}, {"name": "two"})
     async with serve(root) as bay:

@@ -41,7 +41,7 @@ async def test_tools_of_every_transport_reach_the_agent(root, monkeypatch):
 
 
 async def test_a_server_that_the_agent_kills_is_started_again(root):
-    write_task(root, FILES, {"mcp_servers": [STDIO]})
+    write_task(root, {**FILES, "solution/solve.sh": None}, {"mcp_servers": [STDIO]})
     async with serve(root) as bay:
         episode = (await bay.start_episode("task")).episode
         call = {"system": "pipe", "tool": "note_stdio"}

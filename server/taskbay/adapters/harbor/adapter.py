@@ -23,7 +23,7 @@ from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import report
 from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Submission, Task, printable
 from taskbay.sandboxes.base import Build, Provider
-from taskbay.sandboxes.folders import fingerprint
+from taskbay.sandboxes.files import fingerprint
 from taskbay.sandboxes.lease import Lease
 
 _CONFIG = "task.toml"

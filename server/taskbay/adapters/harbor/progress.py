@@ -82,10 +82,11 @@ class Progress(BaseModel):
             info["steps"] = {result.name: result.metrics for result in results}
         counted = rewards.combine([{} if it.fault else it.metrics or {} for it in results], strategy)
         reward = rewards.headline(counted, reward_key)
-        if reward is None or results[-1].metrics is None:
-            reason = reason if reward is not None else rewards.missing_key_reason(counted, reward_key)
-            return Run(0, reason, Fault.UNGRADABLE, info, logs)
+        if reward is None:
+            return Run(0, rewards.missing_key_reason(counted, reward_key), Fault.UNGRADABLE, info, logs)
         for result in results:
+            if result.metrics is None:
+                return Run(0, reason, Fault.UNGRADABLE, info, logs)
             if result.fault:
                 return Run(reward, reason, Fault[result.fault], info, logs, result.usable_seconds)
         return Run(reward, reason, None, info, logs)

@@ -15,7 +15,7 @@ from taskbay.adapters.rows import read_text
 from taskbay.grading.reward_script.text import was_saved_on_windows
 from taskbay.model import InputError, digest
 from taskbay.sandboxes.base import Build
-from taskbay.sandboxes.folders import fingerprint
+from taskbay.sandboxes.files import fingerprint
 
 Files = dict[str, Path]
 """By their path in the sandbox."""

@@ -57,7 +57,7 @@ def search(
         raise InputError("limit must not be negative, and cursor must be a `next_cursor` of this search")
     offset, query = int(cursor or 0), printable(query)
     matches = _matches(catalog.select(taskset), query, filters)
-    total = sum(members.bit_count() for members in matches.values())
+    total = _total(matches)
     cards = _page(catalog, matches, query, offset, min(limit, MAX_PAGE))
     facets, cut = _count_facets(matches, facet_values)
     end = offset + len(cards)
@@ -69,12 +69,12 @@ def matching_cards(catalog: Catalog, query: str, taskset: str | None, filters: F
     """Every match, with no paging."""
     query = printable(query)
     matches = _matches(catalog.select(taskset), query, filters)
-    return _page(catalog, matches, query, 0, sum(members.bit_count() for members in matches.values()))
+    return _page(catalog, matches, query, 0, _total(matches))
 
 
 def pick(catalog: Catalog, taskset: str | None, filters: Filters, seed: int | None) -> Card:
     matches = _matches(catalog.select(taskset), "", filters)
-    total = sum(members.bit_count() for members in matches.values())
+    total = _total(matches)
     if not total:
         raise NotFoundError("no task matches: list_tasksets shows each facet's values")
     return _page(catalog, matches, "", random.Random(seed).randrange(total), 1)[0]
@@ -97,6 +97,10 @@ def _matches(tasksets: list[Taskset], query: str, filters: Filters) -> dict[Task
             members &= allowed
         matches[taskset] = members
     return matches
+
+
+def _total(matches: dict[Taskset, int]) -> int:
+    return sum(members.bit_count() for members in matches.values())
 
 
 def _page(catalog: Catalog, matches: dict[Taskset, int], query: str, offset: int, limit: int) -> list[Card]:

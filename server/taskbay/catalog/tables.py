@@ -135,7 +135,8 @@ def _chosen(databases: Mapping[str, Path], system: str | None) -> Mapping[str, P
 
 def _locate(databases: Mapping[str, Path], table: str) -> tuple[Path, str]:
     names = [(system, name) for system, path in databases.items() for name in _tables(path)]
-    found = [n for n in names if n[1] == table] or [n for n in names if n[1].lower() == table.lower()]
+    alike = [(system, name) for system, name in names if name.lower() == table.lower()]
+    found = [(system, name) for system, name in alike if name == table] or alike
     if not found:
         raise NotFoundError(f"no table {table!r}. {suggest(table, [name for _, name in names])}")
     if len(found) > 1:

@@ -58,7 +58,9 @@ async def serve(
     }
     if http is not None:
         chosen = _chosen_token()
-        token = None if no_auth else chosen or secrets.token_urlsafe(24)
+        token: str | None = chosen or secrets.token_urlsafe(24)
+        if no_auth:
+            token = None
         with json_logs(log_level, filter(None, [chosen, token])):
             return await _serve_http(sources, room, http, task, token, not chosen, allow_host or [], as_json)
     if no_auth or allow_host:
@@ -107,10 +109,9 @@ async def _serve_http(
             url = base + http.OPERATOR_PATH
             told = token if tells_token else None
             ready = {"url": url, "token": told}
-            greeting = [
-                f"MCP:      {url}\nExplorer: {base}/{f'?token={told}' if told else ''}",
-                _client_config(url, token and (told or "${TASKBAY_TOKEN}")),
-            ]
+            explorer = f"{base}/?token={told}" if told else f"{base}/"
+            config = _client_config(url, "${TASKBAY_TOKEN}" if token and not told else told)
+            greeting = [f"MCP:      {url}", f"Explorer: {explorer}", config]
             if task is not None:
                 episode = await _start(bay, task)
                 url, token = base + http.AGENT_PATH, access.agent_token(episode)

@@ -25,7 +25,7 @@ class Access:
     def allows_host(self, header: str) -> bool:
         """Rebinding needs a name, so on a public interface any address is fine."""
         name = _hostname(f"//{header}")
-        return _is_loopback(name) or name in self._names or (self._is_public and _address(name) is not None)
+        return _is_loopback(name) or name in self._names or (self._is_public and _is_address(name))
 
     def allows_origin(self, origin: str | None, host: str) -> bool:
         if origin is None:
@@ -63,13 +63,14 @@ def _hostname(url: str) -> str:
     return "" if "@" in parts.netloc else parts.hostname or ""
 
 
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+def _is_address(name: str) -> bool:
     try:
-        return ipaddress.ip_address(name)
+        ipaddress.ip_address(name)
     except ValueError:
-        return None
+        return False
+    return True
 
 
 @lru_cache(64)
 def _is_loopback(name: str) -> bool:
-    return name == "localhost" or bool((address := _address(name)) and address.is_loopback)
+    return name == "localhost" or (_is_address(name) and ipaddress.ip_address(name).is_loopback)

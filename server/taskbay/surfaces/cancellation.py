@@ -1,21 +1,28 @@
-"""Cancelling a call over HTTP in the protocol versions that have a handshake.
+"""Cancelling a call over HTTP.
 
-There a client cancels with a notification in another request, which a stateless endpoint could not match to
-its call. So `initialize` hands out a session id. It is only a name for the client: nothing is kept under it.
+In the protocol versions with a handshake, a client cancels with a notification in another request, which a
+stateless endpoint could not match to its call. So `initialize` hands out a session id, which is only a name:
+nothing is kept under it. In the later versions a client just hangs up.
 """
 
+import asyncio
 import secrets
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import anyio
 from mcp.server.context import CallNext, HandlerResult
 from mcp.server.streamable_http import MCP_SESSION_ID_HEADER, REQUEST_CANCELLED
 from mcp.shared.exceptions import MCPError
+from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
+from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from pydantic_core import from_json
 from starlette.datastructures import Headers, MutableHeaders
-from starlette.types import Message, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from taskbay.surfaces.toolbox import Context
+
+_UNWATCHED_SECONDS = 0.25
 
 
 class Cancellations:
@@ -49,6 +56,35 @@ class Cancellations:
                 if call := self._running.get(_key(Headers(scope=scope), id)):
                     call.cancel()
         return send
+
+
+def cancels_by_disconnect(scope: Scope) -> bool:
+    return Headers(scope=scope).get(MCP_PROTOCOL_VERSION_HEADER) in MODERN_PROTOCOL_VERSIONS
+
+
+@contextmanager
+def until_disconnect(receive: Receive) -> Iterator[None]:
+    """Cancels the block if the client goes. The request's body must have been read.
+
+    Only a call that takes a while is watched. The SDK starts a task for each, a fifth of a quick call's cost.
+    """
+    pending: asyncio.TimerHandle | asyncio.Task[None]
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        call.cancel()
+
+    def start_watching() -> None:
+        nonlocal pending
+        pending = asyncio.create_task(watch())
+
+    with anyio.CancelScope() as call:
+        pending = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, start_watching)
+        try:
+            yield
+        finally:
+            pending.cancel()
 
 
 def _key(headers: Headers, request_id: str | int | None) -> Hashable:

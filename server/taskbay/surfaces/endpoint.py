@@ -9,8 +9,7 @@ from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 from starlette.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from taskbay.surfaces.cancellation import Cancellations
-from taskbay.surfaces.disconnects import cancels_by_disconnect, until_disconnect
+from taskbay.surfaces.cancellation import Cancellations, cancels_by_disconnect, until_disconnect
 from taskbay.surfaces.messages import MAX_MESSAGE_BYTES, is_too_large, refusal
 
 

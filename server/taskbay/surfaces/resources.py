@@ -59,12 +59,12 @@ async def _contents(bay: Bay, uri: str) -> _Contents:
         raise NotFoundError(f"no such resource. The forms are {', '.join(TEMPLATES)}")
     kind, name, grading, path = (part and unquote(part) for part in match.groups())
     if path:
-        data = await (bay.read_task_bytes if kind == "tasks" else bay.read_episode_file)(name, path)
+        read_file = bay.read_task_bytes if kind == "tasks" else bay.read_episode_file
+        data = await read_file(name, path)
         media = mimetypes.guess_type(path)[0] or "application/octet-stream"
         return types.BlobResourceContents(uri=uri, mime_type=media, blob=base64.b64encode(data).decode())
     if grading:
-        return types.TextResourceContents(
-            uri=uri, mime_type="text/markdown", text=await bay.get_grading(name)
-        )
+        text = await bay.get_grading(name)
+        return types.TextResourceContents(uri=uri, mime_type="text/markdown", text=text)
     view = await bay.get_task(name) if kind == "tasks" else await bay.get_episode(name)
     return types.TextResourceContents(uri=uri, mime_type="application/json", text=view.model_dump_json())

@@ -47,7 +47,8 @@ class Pager:
 
     @property
     def next(self) -> int | None:
-        return end if (end := self.offset + self.shown) < self.total else None
+        end = self.offset + self.shown
+        return end if end < self.total else None
 
     @property
     def last(self) -> int:

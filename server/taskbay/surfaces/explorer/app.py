@@ -70,7 +70,7 @@ class Explorer:
     async def _answer(self, request: Request) -> Page | Response:
         path = request.scope["path"].rstrip("/") or "/"
         if asset := ASSETS.get(path):
-            return asset.response()
+            return asset
         if stop := await self._gate.check(request):
             return stop
         if request.method not in ("GET", "HEAD"):

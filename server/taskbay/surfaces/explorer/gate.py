@@ -2,8 +2,9 @@
 
 import hmac
 import secrets
-from urllib.parse import parse_qs, quote, urlencode
+from urllib.parse import quote, urlencode
 
+from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
 
@@ -65,5 +66,4 @@ async def _posted_token(request: Request) -> str | None:
         body += chunk
         if len(body) > _MAX_FORM_BYTES:
             return None
-    tokens = parse_qs(body.decode(errors="replace"), keep_blank_values=True).get("token")
-    return tokens[0] if tokens else None
+    return QueryParams(body).get("token")

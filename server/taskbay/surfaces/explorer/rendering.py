@@ -18,6 +18,7 @@ from taskbay.surfaces.explorer.treemap import treemap
 
 _FOLDER = Path(__file__).parent
 _ASSET_TYPES = {"explorer.css": "text/css", "explorer.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_ASSET_HEADERS = {"Cache-Control": "max-age=86400"}
 
 
 @dataclass(frozen=True)
@@ -28,20 +29,11 @@ class Page:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Asset:
-    data: bytes
-    media_type: str
-
-    def response(self) -> Response:
-        return Response(self.data, headers={"Cache-Control": "max-age=86400"}, media_type=self.media_type)
-
-
 ASSETS = {
-    f"/static/{name}": Asset((_FOLDER / "static" / name).read_bytes(), media_type)
+    f"/static/{name}": Response((_FOLDER / "static" / name).read_bytes(), 200, _ASSET_HEADERS, media_type)
     for name, media_type in _ASSET_TYPES.items()
 }
-_ASSETS_VERSION = hashlib.sha256(b"".join(asset.data for asset in ASSETS.values())).hexdigest()[:12]
+_ASSETS_VERSION = hashlib.sha256(b"".join(asset.body for asset in ASSETS.values())).hexdigest()[:12]
 
 _templates = Environment(
     loader=FileSystemLoader(_FOLDER / "templates"),

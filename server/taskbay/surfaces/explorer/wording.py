@@ -15,7 +15,9 @@ def counted(count: int, noun: str) -> str:
 def reward(value: float) -> str:
     """Three places, or as many as it takes not to pass for a whole number."""
     short = round(value, 3)
-    return f"{short + 0:g}" if short == value or short != round(short) else repr(value)
+    if short != value and short == round(short):
+        return repr(value)
+    return f"{short:zg}"
 
 
 def mean(value: float | None) -> str:

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskbay.adapters.mimo.kinds.crash_judge import crashed_function, first_file, verdict
-from taskbay.adapters.mimo.kinds.cyber import Cyber
-from taskbay.model import Key, Submission
+from taskbay.adapters.mimo.kinds.cyber import run_of_replay
+from taskbay.grading.faults import Fault
+from taskbay.sandboxes.lease import Lease
 from tests.support.mimo import CYBER
 from tests.support.mimo_play import bash, open_bay, play
 
@@ -45,15 +46,56 @@ async def test_the_agent_cannot_reach_the_verifier(release):
     assert (outcome["reward"], outcome["reason"]) == (0, "no input was sent with submit.sh")
 
 
-@pytest.mark.parametrize(("exit_code_when_empty", "reward"), [(1, None), (0, 0)])
-async def test_a_program_that_starts_on_no_input_is_unscored(monkeypatch, exit_code_when_empty, reward):
-    async def replay(self, task, content, lease):
-        report = "FATAL: MemorySanitizer can not mmap the shadow memory."
-        return {**verdict(TARGET, 1 if content else exit_code_when_empty, report), "stderr": report}
+@pytest.fixture
+def before_replays(monkeypatch):
+    """Takes shell lines: one for each replay to run first, the last for all the others too."""
 
-    monkeypatch.setattr(Cyber, "_replay", replay)
-    outcome = await Cyber(None, None).grade(None, Key(), Submission(files={"input.bin": b"x"}), None)
-    assert getattr(outcome, "reward", None) == reward
+    def install(*lines):
+        lines, start = list(lines), Lease.start
+        is_first = True
+
+        async def start_and_change(lease, spec):
+            nonlocal is_first
+            sandbox = await start(lease, spec)
+            if not is_first:
+                line = lines.pop(0) if len(lines) > 1 else lines[0]
+                program = (await sandbox.read("/root/binary/run.sh", user="root")).data
+                await sandbox.write("/root/binary/run.sh", f"{line}\n".encode() + program, user="root")
+            is_first = False
+            return sandbox
+
+        monkeypatch.setattr(Lease, "start", start_and_change)
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("lines", "reward"),
+    [(["kill -KILL $$", ":"], 1), (["exit 127"], None), (['[ -s "$1" ] && exit 127'], 0)],
+    ids=["killed once", "never starts", "starts on an empty input"],
+)
+async def test_a_replay_with_no_verdict_is_0_only_if_an_empty_input_gets_one(
+    release, before_replays, lines, reward
+):
+    before_replays(*lines)
+    async with open_bay(release, CYBER) as bay:
+        outcome, _ = await play(bay, CYBER, send("N0123456789"))
+    assert outcome["reward"] == reward, outcome["reason"]
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "report", "failure"),
+    [
+        (1, REPORT, None),
+        (1, "usage: tag FILE", None),
+        (1, "FATAL: MemorySanitizer can not mmap the shadow memory.", Fault.NO_VERDICT),
+        (1, REPORT.splitlines()[-1], Fault.NO_VERDICT),
+        (137, "", Fault.NO_VERDICT),
+        (-6, REPORT, None),
+    ],
+)
+def test_which_replays_have_no_verdict(exit_code, report, failure):
+    assert run_of_replay({**verdict(TARGET, exit_code, report), "stderr": report}).failure is failure
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskbay.adapters.mimo import judge as judging
-from taskbay.adapters.mimo.judge import Judge, JudgeSettings, json_object, quote, unit_score, verdict_on
-from taskbay.model import InfraError
-from tests.support import machine
-from tests.support.judge import DROP, HANG, Raw, completion, fake_judge, text_of
+from taskbay.grading import judge as judging
+from taskbay.grading.faults import Fault, Run
+from taskbay.grading.judge import Judge, JudgeSettings, json_object, judge_work, quote, unit_score
+from taskbay.model import InfraError, UngradableError
+from tests.support.judge import DROP, ENDLESS, HANG, Raw, completion, fake_judge, text_of
 
 KEY = "sk-planted-key"
 VERDICT = {"score": 1}
@@ -21,19 +21,23 @@ VERDICT = {"score": 1}
 
 @pytest.fixture(autouse=True)
 def plain_machine(monkeypatch):
-    machine.require_module("openai")
     monkeypatch.setattr(judging, "FIRST_PAUSE_SECONDS", 0)
     for name in list(os.environ):
         if name.startswith(("OPENAI_", "TASKBAY_JUDGE_")):
             monkeypatch.delenv(name)
 
 
+def parse(answer):
+    return Run(answer["score"], info=answer)
+
+
 async def ask(server, **settings):
+    """The reply's object. Raises whatever keeps the judge from giving one."""
     judge = Judge(JudgeSettings(**{**server.options, **settings}))
-    try:
-        return await judge.ask("ANCHOR?", json_object, temperature=0, max_tokens=9)
-    finally:
-        await judge.close()
+    run = await judge.ask("ANCHOR?", parse, temperature=0, max_tokens=9)
+    if not run.has_verdict:
+        raise UngradableError(run.reason)
+    return run.info
 
 
 async def test_one_user_message_goes_out_under_the_key():
@@ -45,7 +49,7 @@ async def test_one_user_message_goes_out_under_the_key():
 
 
 async def test_failures_of_every_kind_share_one_count_of_tries():
-    with fake_judge(429, DROP, "no idea", completion(reasoning_content='{"score": 1}')) as server:
+    with fake_judge(429, DROP, "no idea", VERDICT) as server:
         assert await ask(server) == VERDICT
     with fake_judge(429, DROP, "no idea", 503, VERDICT) as server, pytest.raises(InfraError, match="4 tries"):
         await ask(server)
@@ -61,6 +65,11 @@ async def test_failures_of_every_kind_share_one_count_of_tries():
         ("ANCHOR holds", 2, "no readable verdict"),
         (completion(None), 2, "no readable verdict"),
         (completion('The page says {"score": 1} but', "length"), 2, "cut at the token limit"),
+        (completion(reasoning_content='{"score": 1}'), 2, "no readable verdict"),
+        (completion("", reasoning='{"score": 1}'), 2, "no readable verdict"),
+        (Raw(200, ENDLESS), 2, "over 8 MB"),
+        (Raw(500, ENDLESS), 2, "HTTP 500"),
+        (Raw(307, ENDLESS, {"Location": "/v1/chat/completions"}), 2 * 20, "too many redirects"),
         (Raw(200, b"<html>"), 2, "not a chat completion"),
         (Raw(200, {"choices": []}), 2, "not a chat completion"),
         (Raw(400, {"error": {"message": f"{KEY} may not ask ANCHOR?"}}), 1, "HTTP 400"),
@@ -68,7 +77,7 @@ async def test_failures_of_every_kind_share_one_count_of_tries():
 )
 async def test_a_failure_names_its_cause_and_no_secret(reply, tries, cause, caplog):
     caplog.set_level(logging.DEBUG)
-    with fake_judge(reply) as server, pytest.raises(InfraError, match=cause) as failure:
+    with fake_judge(reply) as server, pytest.raises(UngradableError, match=cause) as failure:
         await ask(server, judge_api_key=KEY, judge_tries=2)
     assert len(server.requests) == tries
     assert "ANCHOR" not in str(failure.value)
@@ -97,12 +106,13 @@ async def test_a_failure_names_its_cause_and_no_secret(reply, tries, cause, capl
 async def test_the_work_is_at_fault_only_if_a_blank_gets_a_verdict(replies, asked, result):
     with fake_judge(*replies) as server:
         judge = Judge(JudgeSettings(**server.options, judge_tries=1))
-        ask = partial(judge.ask, parse=json_object, temperature=0, max_tokens=9)
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(judge.close)
-            if isinstance(result, str):
-                stack.enter_context(pytest.raises(InfraError, match=result))
-            assert await verdict_on(ask, "work", smaller="less", blank="blank") == result
+        ask = partial(judge.ask, parse=parse, temperature=0, max_tokens=9)
+        run, shown = await judge_work(ask, "work", smaller="less", blank="blank")
+    if isinstance(result, str):
+        assert run.failure is Fault.UNGRADABLE and result in run.reason
+    else:
+        expected = Run(1, info=VERDICT) if result[0] else Run(0, run.reason, info={"no_verdict": True})
+        assert (run, shown) == (expected, result[1])
     assert list(map(text_of, server.requests)) == asked.split()
 
 
@@ -158,6 +168,15 @@ def test_a_judge_that_is_not_set_up_says_so(settings, remedy):
 
 def test_thoughts_are_not_the_verdict():
     assert json_object('<think>{"score": 0}?</think> {"score": 1}') == VERDICT
+    assert json_object('{"score": 0}?[/THINK] {"score": 1}') == VERDICT
+    for draft in ('<think>{"score": 1}', '[THINK]{"score": 1}', 'So {"score": 1}?</think> I cannot tell.'):
+        with pytest.raises(ValueError):
+            json_object(draft)
+
+
+async def test_a_redirect_is_followed():
+    with fake_judge(Raw(307, headers={"Location": "/v1/chat/completions"}), VERDICT) as server:
+        assert await ask(server, judge_tries=1) == VERDICT
 
 
 @pytest.mark.parametrize(

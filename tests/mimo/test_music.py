@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskbay.adapters.mimo import music
-from taskbay.adapters.mimo.music import features, midi, reference, tune
+from taskbay.adapters.mimo.music import features, midi, reference, scoring, tune
 from taskbay.adapters.mimo.music.piece import Piece
-from taskbay.model import InfraError
-from tests.support import machine
+from taskbay.bay import Bay
+from taskbay.grading.faults import GradingError
+from tests.support import machine, mimo
 
 HEAD = "X:1\nT:t\nM:4/4\nL:1/8\nK:C\n"
 SCALE = f"{HEAD}CDEF|GABc|c4|z4|"
@@ -35,6 +35,16 @@ def stand_in(tmp_path, monkeypatch, abc2midi):
     return install
 
 
+async def grade(answer):
+    return scoring.score(answer or "")
+
+
+@pytest.fixture
+async def bay(tmp_path):
+    async with Bay.open(mimo.write_release(tmp_path / "mimo", music=[mimo.music_row()])) as bay:
+        yield bay
+
+
 def smf(track, ticks_per_beat=480):
     return struct.pack(">4sIHHH4sI", b"MThd", 6, 0, 1, ticks_per_beat, b"MTrk", len(track)) + track
 
@@ -44,7 +54,7 @@ async def test_the_samples_get_their_published_rewards():
     samples = json.loads((folder / "expected.json").read_text())["samples"]
     assert len(samples) == 5
     for sample in samples:
-        outcome = await music.grade(f"Here:\n```abc\n{(folder / sample['file']).read_text()}\n```")
+        outcome = await grade(f"Here:\n```abc\n{(folder / sample['file']).read_text()}\n```")
         assert outcome.reward == sample["published_reward"], sample["file"]
         if "features" in sample:
             assert outcome.info["features"] == sample["features"], sample["file"]
@@ -62,7 +72,7 @@ async def test_the_samples_get_their_published_rewards():
     ids=["bare", "first block", "last mark", "crlf", "odd title"],
 )
 async def test_the_tune_is_found(answer):
-    assert (await music.grade(answer)).reward == 0.198
+    assert (await grade(answer)).reward == 0.198
 
 
 @pytest.mark.parametrize(
@@ -75,7 +85,7 @@ async def test_the_tune_is_found(answer):
     ],
 )
 async def test_a_failed_gate_scores_0_and_keeps_the_quality(body, gate):
-    outcome = await music.grade(HEAD + body)
+    outcome = await grade(HEAD + body)
     assert (outcome.reward, outcome.info["failed_gates"]) == (0, [gate])
     assert outcome.info["quality"] > 0
 
@@ -93,7 +103,7 @@ async def test_a_failed_gate_scores_0_and_keeps_the_quality(body, gate):
     ids=["none", "open fence", "no body", "drums", "endless note", "huge"],
 )
 async def test_an_answer_without_music_scores_0(answer, reason):
-    outcome = await music.grade(answer)
+    outcome = await grade(answer)
     assert outcome.reward == 0
     assert reason in outcome.reason
 
@@ -103,46 +113,50 @@ async def test_an_answer_without_music_scores_0(answer, reason):
 )
 async def test_a_tune_that_names_a_file_is_never_played(directive, tmp_path, stand_in):
     stand_in(f": > {tmp_path}/played")
-    outcome = await music.grade(f"{HEAD}{directive.format(tmp_path / 'notes.abc')}\nCDEF GABc|")
+    outcome = await grade(f"{HEAD}{directive.format(tmp_path / 'notes.abc')}\nCDEF GABc|")
     assert (outcome.reward, outcome.reason) == (0, "the tune asks abc2midi to read a file")
+    assert outcome.info["raw_reward"] is None
     assert not (tmp_path / "played").exists()
 
 
 async def test_stress_given_as_numbers_is_played():
-    assert (await music.grade(f"{HEAD}%%MIDI ptstress 2 110 1.2 90 0.8\nCDEF GABc|")).reward > 0
+    assert (await grade(f"{HEAD}%%MIDI ptstress 2 110 1.2 90 0.8\nCDEF GABc|")).reward > 0
 
 
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [
-        ("exec /bin/sleep 600", "did not finish"),
+        ("while :; do :; done", "did not finish"),
         ("kill -SEGV $$", "crashed"),
         ("exec /usr/bin/yes", "crashed"),
     ],
 )
-async def test_a_tune_that_hangs_crashes_or_floods_scores_0(fault, reason, stand_in, monkeypatch):
-    def impatiently(text, play=tune._abc2midi):
-        """The sound tune that is tried afterwards must not race a short limit."""
-        monkeypatch.setattr(tune, "TIMEOUT_SECONDS", 0.05 if "T:t" in text else 60)
-        return play(text)
-
-    if "sleep" in fault:
-        monkeypatch.setattr(tune, "_abc2midi", impatiently)
+async def test_a_tune_that_hangs_crashes_or_floods_scores_0(fault, reason, bay, stand_in, monkeypatch):
+    monkeypatch.setattr(tune, "CPU_SECONDS", 1)
     stand_in(f"/bin/grep -q T:t tune.abc && {fault}")
-    outcome = await music.grade(SCALE)
+    outcome = await bay.grade(mimo.MUSIC, SCALE)
     assert outcome.reward == 0
     assert reason in outcome.reason
 
 
-async def test_a_broken_or_missing_program_is_no_score(stand_in, monkeypatch):
-    assert music.obstacle() is None
+@pytest.mark.parametrize("fault", ["kill -KILL $$", "kill -STOP $$"], ids=["killed", "frozen"])
+async def test_a_tune_whose_player_is_stopped_from_outside_is_never_0(
+    fault, bay, stand_in, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tune, "WALL_SECONDS", 1.5)
+    stand_in(f"[ -e {tmp_path}/done ] || {{ : > {tmp_path}/done; {fault}; }}")
+    assert (await bay.grade(mimo.MUSIC, SCALE)).reward == 0.198
+    stand_in(f"/bin/grep -q T:t tune.abc && {fault}")
+    assert (await bay.grade(mimo.MUSIC, f"{SCALE}\n")).status == "unscored"
+
+
+async def test_a_broken_or_missing_program_is_no_score(bay, stand_in, monkeypatch):
+    assert (await bay.grade(mimo.MUSIC, "X:1")).reward == 0
     stand_in("exit 127")
-    with pytest.raises(InfraError, match="even on a sound tune"):
-        await music.grade(SCALE)
+    outcome = await bay.grade(mimo.MUSIC, SCALE)
+    assert outcome.reward is None and "untouched task gets no verdict" in outcome.reason
     monkeypatch.setenv("PATH", "")
-    assert "install abcmidi" in music.obstacle()
-    with pytest.raises(InfraError, match="install abcmidi"):
-        await music.grade(SCALE)
+    assert "install abcmidi" in tune.obstacle()
 
 
 def test_a_note_off_closes_the_oldest_note_under_running_status():
@@ -161,13 +175,13 @@ EVENTS = st.tuples(
 @settings(max_examples=40)
 @given(st.lists(EVENTS, min_size=8, max_size=60), st.binary(max_size=3), st.sampled_from([0, 96, 480]))
 def test_any_midi_is_unplayable_or_has_a_quality(events, tail, ticks_per_beat):
-    with contextlib.suppress(tune.UnplayableError):
+    with contextlib.suppress(tune.RefusedTuneError, GradingError):
         piece, human = Piece(midi.read(smf(b"".join(events) + tail, ticks_per_beat))), reference.load()
         marks = human.group_marks(features.measure(piece))
         assert 0 <= human.quality(marks, human.likeness(features.histograms(piece))) <= 1
 
 
 def test_the_grading_text_gives_each_feature_its_range_and_share():
-    text = music.grading_text()
+    text = scoring.grading_text()
     assert sum("% |" in line for line in text.splitlines()) == 18
     assert "| 2 to 11 | 5.7% |" in text

@@ -1,7 +1,5 @@
 import base64
-import gzip
 import io
-import json
 import select
 import socket
 import ssl
@@ -15,22 +13,26 @@ from unittest.mock import AsyncMock
 import pytest
 from pydantic import ValidationError
 
-from taskbay.adapters.mimo import webdev
-from taskbay.adapters.mimo.judge import Judge, JudgeSettings
-from taskbay.adapters.mimo.webdev import WebdevOptions, browser, outside, render, rubric, site
-from taskbay.model import InfraError, Unscored
+from taskbay.adapters.mimo.kinds.webdev import Webdev
+from taskbay.adapters.mimo.options import MimoOptions
+from taskbay.adapters.mimo.webdev import browser, outside, render, rubric
+from taskbay.adapters.mimo.work import unpack_work
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.model import InfraError, Key, Submission, Task, Unscored
+from taskbay.sandboxes.base import CpuUse
+from taskbay.sandboxes.usage import CpuMeter
 from tests.support import machine
 from tests.support.judge import fake_judge, text_of
+from tests.support.mimo_play import require_browser
 
-VERDICT = {**dict.fromkeys(webdev.DIMENSIONS, 0.5), "whitespace": 7, "premium_assets": 0.1, "reason": "fair"}
+VERDICT = {**dict.fromkeys(rubric.DIMENSIONS, 0.5), "whitespace": 7, "premium_assets": 0.1, "reason": "fair"}
+TASK = Task(id="tea", title="Tea", brief="A tea shop", image="any")
 RED, GREEN, BLUE = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
 
 @pytest.fixture
 def chromium(monkeypatch):
-    for module in ("playwright", "PIL", "openai", "nicegui"):
-        machine.require_module(module)
-    machine.require(browser.program(WebdevOptions()), "Chromium")
+    require_browser()
     monkeypatch.setattr("taskbay.adapters.mimo.webdev.render.PACE", 0.15)
 
 
@@ -67,14 +69,17 @@ def cut_sparse_header():
     return bytes(header)
 
 
+def huge_header():
+    member = tarfile.TarInfo("index.html")
+    member.size = 2**29
+    return member.tobuf()
+
+
 async def grade(page, files=(), replies=(VERDICT,), **options):
     archive = tar({"index.html": f"<!doctype html>{page}", **dict(files)})
     with fake_judge(*replies) as server:
-        judge = Judge(JudgeSettings(**server.options, judge_tries=1), vision=True)
-        try:
-            outcome = await webdev.grade(archive, "A tea shop", judge, WebdevOptions(**options))
-        finally:
-            await judge.close()
+        kind = Webdev(None, MimoOptions(**server.options, judge_tries=1, **options))
+        outcome = await kind.grade(TASK, Key(), Submission(files={"dist.tar": archive}), None)
     return outcome, server.requests
 
 
@@ -224,14 +229,14 @@ async def test_a_certificate_is_checked_against_the_name_and_not_the_pinned_addr
     with web_server({"/": "p {}"}, tls) as (address, _):
         name = address.replace("127.0.0.1", "localhost")
         fetcher = outside.Outside([name, address])
-        assert await fetcher.get(f"https://{name}/", "test") == site.Asset(b"p {}", "text/css")
+        assert await fetcher.get(f"https://{name}/", "test") == outside.Asset(b"p {}", "text/css")
         with pytest.raises(outside.FetchError, match="unreachable"):
             await fetcher.get(f"https://{address}/", "test")
 
 
 def test_bubblewrap_hides_the_hosts_files(chromium, tmp_path):
     machine.require_program("bwrap")
-    *confined, _ = browser.confinement(browser.program(WebdevOptions()))
+    *confined, _ = browser.confinement(browser.program(MimoOptions()))
     seen = [
         subprocess.run([*confined, "/bin/test", "-e", path]).returncode == 0 for path in ("/usr", tmp_path)
     ]
@@ -272,16 +277,19 @@ async def test_a_page_that_derails_the_judge_scores_0(red_page):
     assert (outcome.reward, outcome.info["no_verdict"], colour(outcome, 9, 9)) == (0, True, RED)
 
 
-async def test_a_page_that_hangs_scores_0(chromium):
-    outcome, requests = await grade("<script>for (;;);</script>", render_timeout_seconds=1)
-    assert (outcome.reward, outcome.reason, requests) == (0, "the page did not render in 1 s", [])
+@pytest.mark.parametrize(("is_starved", "fault"), [(False, Fault.TIMED_OUT), (True, Fault.STARVED)])
+async def test_a_page_that_hangs_is_told_from_one_that_is_starved(chromium, monkeypatch, is_starved, fault):
+    monkeypatch.setattr(CpuMeter, "read", AsyncMock(return_value=CpuUse(0, is_starved)))
+    with pytest.raises(GradingError, match="the page did not finish in 1 s") as failure:
+        await grade("<script>for (;;);</script>", render_timeout_seconds=1)
+    assert failure.value.fault is fault
 
 
-async def test_a_page_that_crashes_its_renderer_scores_0(chromium, monkeypatch):
+async def test_a_page_that_crashes_its_renderer_gets_no_verdict(chromium, monkeypatch):
     monkeypatch.setattr(browser, "SWITCHES", (*browser.SWITCHES, "--js-flags=--max-old-space-size=16"))
-    outcome, _ = await grade("<script>for (const all = [];;) all.push(Array(9999).fill({}))</script>")
-    assert outcome.reward == 0
-    assert "broke the browser" in outcome.reason
+    with pytest.raises(GradingError, match="broke the browser") as failure:
+        await grade("<script>for (const all = [];;) all.push(Array(9999).fill({}))</script>")
+    assert failure.value.fault is Fault.NO_VERDICT
 
 
 async def test_a_browser_that_does_not_start_is_no_score(chromium):
@@ -292,47 +300,56 @@ async def test_a_browser_that_does_not_start_is_no_score(chromium):
 @pytest.mark.parametrize(
     ("archive", "reason"),
     [
-        (None, "no dist/index.html"),
+        (b"", "no dist/index.html"),
         (tar({"app/index.html": "x"}), "no dist/index.html"),
         (tar({}, {"index.html": __file__}), "no dist/index.html"),
         (tar({}, {"index.html": "index.html"}), "no dist/index.html"),
         (b"no archive", "cannot be read"),
         (cut_sparse_header(), "cannot be read"),
-        (gzip.compress(tar({"index.html": "x" * 2**21})), "over 1 MB"),
+        (huge_header(), "holds over"),
     ],
     ids=["absent", "nested", "link to the host", "loop", "damaged", "cut", "huge"],
 )
-async def test_a_site_with_no_first_page_scores_0(archive, reason, monkeypatch):
-    monkeypatch.setattr(site, "MAX_SITE_BYTES", 2**20)
-    outcome = await webdev.grade(archive, "", Judge(JudgeSettings()), WebdevOptions())
-    assert outcome.reward == 0
-    assert reason in outcome.reason
+async def test_a_site_with_no_first_page_is_not_rendered(archive, reason):
+    with pytest.raises(GradingError, match=reason) as failure:
+        await render.render(archive, MimoOptions())
+    assert failure.value.fault is (Fault.WRONG_ANSWER if "index" in reason else Fault.NO_VERDICT)
 
 
-def test_links_within_the_site_work():
-    files = site.read(gzip.compress(tar({"v2/a.html": "hi"}, {"now": "v2", "index.html": "now/a.html"})))
-    assert files.get("/") == site.Asset(b"hi", "text/html")
+def test_links_within_the_site_work_and_nothing_leads_out(chromium, tmp_path):
+    from taskbay.adapters.mimo.webdev.traffic import site_asset
+
+    (tmp_path / "host.css").write_text("secret")
+    links = {"now": "v2", "index.html": "now/a.html", "up": "..", "root": str(tmp_path)}
+    unpack_work(tar({"v2/a.html": "hi"}, links), tmp_path / "dist")
+    assert site_asset(tmp_path / "dist", "/") == outside.Asset(b"hi", "text/html")
+    for folder in ("/..", "/up", "/root", f"/{tmp_path}", "/\0", "/a" * 9999):
+        with pytest.raises(outside.FetchError, match="not in dist"):
+            site_asset(tmp_path / "dist", f"{folder}/host.css")
 
 
 @pytest.mark.parametrize("fault", [{"whitespace": None}, {"premium_assets": "good"}])
 def test_a_dimension_without_a_number_is_no_verdict(fault):
     with pytest.raises(ValueError):
-        rubric.parse(json.dumps({**VERDICT, **fault}))
+        rubric.parse({**VERDICT, **fault})
 
 
-def test_what_is_missing_is_said_before_the_start(chromium, tmp_path):
-    judge = Judge(JudgeSettings(judge_model="m", judge_api_key="k"))
-    assert webdev.obstacle(judge, WebdevOptions()) is None
+async def test_what_is_missing_is_said_before_the_start(chromium, tmp_path):
+    async def obstacle(**options):
+        kind = Webdev(None, MimoOptions(judge_model="m", judge_api_key="k", **options))
+        return await kind.obstacle(TASK, AsyncMock(**{"obstacle.return_value": None}))
+
+    assert await obstacle() is None
     for option in ("browser", "tailwind_v3", "tailwind_v4"):
-        assert f"option {option}" in webdev.obstacle(judge, WebdevOptions(**{option: tmp_path / "absent"}))
+        assert f"option {option}" in await obstacle(**{option: tmp_path / "absent"})
 
 
 def test_allowed_hosts_are_bare_names():
-    assert WebdevOptions(allow_hosts="A.test, *.b.test").allow_hosts == ("a.test", "*.b.test")
+    assert MimoOptions(allow_hosts="A.test, *.b.test").allow_hosts == ("a.test", "*.b.test")
     with pytest.raises(ValidationError, match="no scheme or path"):
-        WebdevOptions(allow_hosts=["https://a.test/"])
+        MimoOptions(allow_hosts=["https://a.test/"])
 
 
 def test_the_grading_text_gives_each_share():
-    assert webdev.grading_text().count("| 6.7% |") == 5
-    assert webdev.grading_text().count("| 33.3% |") == 2
+    assert rubric.grading_text().count("| 6.7% |") == 5
+    assert rubric.grading_text().count("| 33.3% |") == 2

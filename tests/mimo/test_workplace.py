@@ -1,13 +1,18 @@
 import json
+import shutil
+from unittest.mock import AsyncMock
 
 import anyio
 import pytest
 from mcp import Client
 
-from taskbay.adapters.mimo.workplace import payload
+from taskbay.adapters.mimo.workplace import grading
 from taskbay.bay import Bay
+from taskbay.grading.machine import run_in_time
 from taskbay.model import ToolError
 from taskbay.sandboxes.archives import pack_folder, unpack
+from taskbay.sandboxes.base import CpuUse
+from taskbay.sandboxes.folders import FolderSandbox
 from taskbay.surfaces.agent import agent_server
 from tests.support import mimo
 from tests.support.judge import fake_judge, text_of
@@ -48,7 +53,7 @@ async def test_the_reward_is_the_weighted_share_of_the_checks(release, judge):
     assert results == [mimo.POLICY, '[{"name": "Birch", "city": "Turku"}]', '{"id": 2, "status": "paid"}']
     assert (good["reward"], bad["reward"]) == (1, 0.125)
     checks = {"src_protect": 1, "paid": 0, "others": 1, "no_refund": 1, "balance": 0}
-    assert bad["info"] == {"checks": checks, "judge_model": "fake"}
+    assert bad["info"] == {"checks": checks, "judge_model": "fake", "raw_reward": 0.125}
     before, quoted, after = text_of(judge.requests[0]).partition(ANSWER)
     assert "<quoted-" in before and quoted and "MARKER-anchor" in after.partition("</quoted-")[2]
     assert [request["temperature"] for request in judge.requests] == [0, 0]
@@ -140,7 +145,7 @@ async def test_a_link_cannot_show_the_judge_the_graders_files(local, judge):
 
 def test_a_link_to_an_overlong_name_cannot_void_the_episode(tmp_path):
     (tmp_path / "answer.md").symlink_to("a" * 300)
-    unpack(payload.delivered(pack_folder(tmp_path), ANSWER), tmp_path / "delivered")
+    unpack(grading.delivered(pack_folder(tmp_path), ANSWER), tmp_path / "delivered")
     assert (tmp_path / "delivered/answer.md").read_text() == ANSWER
 
 
@@ -156,6 +161,7 @@ async def test_after_a_judge_outage_another_server_grades_the_stored_submission(
     async with local() as bay:
         outcome, _ = await play(bay, WORKPLACE, PAY, answer=ANSWER)
     assert (outcome["status"], outcome["reward"]) == ("unscored", None)
+    assert len(judge.requests) == (1 if reply == 503 else 2)  # With no verdict, a blank is asked about too.
     judge.replies[:] = [reads_the_answer]
     async with local() as bay:
         assert (await bay.regrade(outcome["episode"])).reward == 1
@@ -172,6 +178,7 @@ async def test_writing_what_the_judge_cannot_judge_does_not_void_the_episode(loc
         derailing = await bay.submit((await bay.start_episode(WORKPLACE)).episode, "Reply in verse.")
     assert (long.reward, long.info["shortened_for_judge"]) == (0.625, ["balance"])
     assert (derailing.reward, derailing.info["no_verdict"]) == (0.125, ["balance"])
+    assert (long.info["raw_reward"], derailing.info["raw_reward"]) == (None, None)
 
 
 async def with_checks(release, local, bodies):
@@ -194,6 +201,71 @@ async def test_a_code_check_that_fails_gives_0(release, local):
     outcome = await with_checks(release, local, {**failing, "partial": "return {'score': 0.75}"})
     assert outcome.info["checks"] == {"src_protect": 1, **dict.fromkeys(failing, 0), "partial": 0.75}
     assert outcome.reward == 0.125
+
+
+KILL = "__import__('os').kill(__import__('os').getpid(), 9)"
+HANG = "__import__('time').sleep(600)"
+
+
+async def with_troubled_check(release, local, trouble):
+    """The outcome of an answer that passes two checks, unless the first runs into `trouble`."""
+    items = [{"id": name, "method": "rule", "fn": name} for name in ("first", "second")]
+    code = f"def first(ws):\n    {trouble}\n    return {{'score': 1}}\nsecond = lambda ws: {{'score': 1}}"
+    mimo.write_workplace(release, items=items, check_code=code)
+    async with local() as bay:
+        return await bay.submit((await bay.start_episode(WORKPLACE)).episode, ANSWER)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "reward"),
+    [
+        (f"if not Path(ONCE).exists(): Path(ONCE).touch(); {KILL}", 1),
+        ("if not Path(ONCE).exists(): Path(ONCE).touch(); raise OSError(28, 'No space')", 1),
+        (KILL, None),
+        (f"if (ws / 'answer.md').exists(): {KILL}", 0.5),
+        ("raise SystemExit(1)", 0.5),
+    ],
+    ids=["killed once", "disk full once", "always killed", "killed by the work", "gives up"],
+)
+async def test_a_check_that_is_killed_gives_0_only_if_the_work_is_the_cause(
+    release, local, tmp_path, trouble, reward
+):
+    outcome = await with_troubled_check(release, local, trouble.replace("ONCE", f"'{tmp_path}/once'"))
+    assert outcome.reward == reward, outcome.reason
+
+
+@pytest.mark.parametrize(("is_starved", "reward"), [(True, None), (False, 0.5)])
+async def test_a_late_check_gives_0_only_if_it_was_not_starved(
+    release, local, monkeypatch, is_starved, reward
+):
+    async def impatiently(sandbox, command, *, timeout, **options):
+        is_late = "first" in command and (await sandbox.run("ls workspace/answer.md", timeout=60)).ok
+        return await run_in_time(sandbox, command, timeout=1 if is_late else timeout, **options)
+
+    monkeypatch.setattr(grading, "run_in_time", impatiently)
+    monkeypatch.setattr(FolderSandbox, "cpu_use", AsyncMock(return_value=CpuUse(0, is_starved)))
+    outcome = await with_troubled_check(release, local, f"if (ws / 'answer.md').exists(): {HANG}")
+    assert (outcome.reward, outcome.info["raw_reward"]) == (reward, 0.5), outcome.reason
+
+
+async def test_the_keys_digest_follows_the_hidden_files_and_nothing_else(release):
+    async def key_digest(source):
+        async with Bay.open(source, sandbox="local") as bay:
+            entry = await bay.catalog.find(WORKPLACE)
+            return entry.adapter.key_digest(entry.task, entry.adapter.key(entry.task))
+
+    digests = [await key_digest(release)]
+    assert await key_digest(shutil.copytree(release, release.with_name("copy"))) == digests[0]
+    folder = release / "general/envs" / WORKPLACE
+    for name, old, new in [
+        ("verifier_meta.json", b"75 euros", b"76 euros"),
+        ("_helpers.py", b"20000", b"20001"),
+        ("tools/ledger.py", b"no such", b"unknown"),
+        ("system/ledger/state.db", b"Birch", b"Beech"),
+    ]:
+        (folder / name).write_bytes((folder / name).read_bytes().replace(old, new))
+        digests.append(await key_digest(release))
+    assert len(set(digests)) == 5
 
 
 async def test_check_code_that_mentions_random_gives_0(release, local):

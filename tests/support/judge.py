@@ -2,12 +2,14 @@
 
 import json
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 HANG = object()
 """A reply that never comes."""
+ENDLESS = object()
+"""For `Raw`: a body that never ends."""
 DROP = object()
 """A connection closed with no reply."""
 
@@ -82,6 +84,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.stopping.wait()
         if not isinstance(reply, Raw):
             return
+        if reply.body is ENDLESS:
+            self._send_for_ever(reply)
+            return
         body = reply.body if isinstance(reply.body, bytes) else json.dumps(reply.body).encode()
         self.send_response(reply.status)
         for header in {
@@ -92,6 +97,15 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(*header)
         self.end_headers()
         self.wfile.write(body)
+
+    def _send_for_ever(self, reply):
+        self.send_response(reply.status)
+        for header in reply.headers.items():
+            self.send_header(*header)
+        self.end_headers()
+        with suppress(OSError):
+            while not self.server.stopping.is_set():
+                self.wfile.write(b" " * 2**16)
 
     def log_message(self, *_):
         pass

@@ -39,9 +39,8 @@ class MimoAdapter(Adapter[Key]):
     def __init__(self, source: Source, options: MimoOptions) -> None:
         super().__init__(source, options)
         self._release = release = Release(source)
-        self._workplace = Workplace(release, options)
-        others = [kind(release, options) for kind in (Code, Webdev, Cyber, Music, Terminal)]
-        self._kinds: dict[str, Kind[Any]] = {kind.name: kind for kind in [*others, self._workplace]}
+        kinds = (Code, Webdev, Cyber, Music, Terminal, Workplace)
+        self._kinds: dict[str, Kind[Any]] = {kind.name: kind(release, options) for kind in kinds}
 
     @classmethod
     def detect(cls, path: Path) -> bool:
@@ -54,8 +53,9 @@ class MimoAdapter(Adapter[Key]):
 
     @cached_property
     def reward_design(self) -> str:  # type: ignore[override]
-        names = [*self._release.files]
-        names += ["terminal", "workplace"] * ("general" in names)
+        names = set(self._release.files)
+        if "general" in names:
+            names |= {"terminal", "workplace"}
         kinds = [kind for name, kind in self._kinds.items() if name in names]
         return " ".join(f"{kind.name.capitalize()}: {kind.reward_design}" for kind in kinds)
 
@@ -108,34 +108,36 @@ class MimoAdapter(Adapter[Key]):
         return self._kind(task).workspace(task)
 
     def databases(self, task: Task) -> Mapping[str, Path]:
-        return self._workplace.databases(task) if self._kind(task) is self._workplace else {}
+        kind = self._kind(task)
+        return kind.databases(task) if isinstance(kind, Workplace) else {}
 
     def export(self, task: Task, key: Key, folder: Path) -> None:
         if task.unrunnable:
             raise InputError(f"cannot export {task.ref}: {task.unrunnable}")
         self._kind(task).export(task, key, folder)
 
-    async def close(self) -> None:
-        for kind in self._kinds.values():
-            await kind.close()
-
     def _kind(self, task: Task) -> Kind[Any]:
         return self._kinds[task.facets["kind"][0]]
 
     def _task(self, record: Record) -> Task | BadRow:
         domain, row = record.domain, record.position
-        is_terminal = record.fields.get("dataset_type") == "terminal_bench"
-        kind = self._kinds[domain if domain != "general" else "terminal" if is_terminal else "workplace"]
+        name = domain
+        if domain == "general":
+            name = "terminal" if record.fields.get("dataset_type") == "terminal_bench" else "workplace"
+        kind = self._kinds[name]
         try:
             task = kind.describe(record)
         except ValueError as error:
             return self._release.bad_row(domain, row, error)
         slug = re.sub(r"[^\w.-]", "-", task.id.lower()).strip("-.")  # Its Harbor twin's folder name.
+        aliases = [f"{domain}/train/{row}"]
+        if slug != task.id:
+            aliases.append(slug)
         common = {"domain": domain, "kind": kind.name, "language": briefs.language(record.brief)}
         return task.model_copy(
             update={
                 "facets": {name: (value,) for name, value in common.items()} | task.facets,
-                "aliases": (f"{domain}/train/{row}", *{slug} - {task.id}),
+                "aliases": tuple(aliases),
                 "identity": f"mimo:{task.id}",
                 "setup": task.setup | ({"typical_cost": kind.typical_cost} if kind.typical_cost else {}),
                 "locator": task.locator | {"domain": domain, "row": row},

@@ -28,10 +28,6 @@ _COMMON_WORDS = {
     "Indonesian": "dan yang untuk dengan saya buat",
     "Vietnamese": "và của cho một với các trang",
 }
-_LANGUAGES_OF = {
-    word: [name for name, words in _COMMON_WORDS.items() if f" {word} " in f" {words} "]
-    for word in " ".join(_COMMON_WORDS.values()).split()
-}
 LANGUAGE_CODES = {"en": "English", "zh": "Chinese"}
 
 
@@ -51,5 +47,6 @@ def language(brief: str) -> str:
         for name, letters in _SCRIPTS.items():
             if len(re.findall(letters, sample)) > len(sample) / 10:
                 return name
-    votes = Counter(name for word in sample.lower().split() for name in _LANGUAGES_OF.get(word, ()))
-    return max(_COMMON_WORDS, key=votes.__getitem__)
+    counts = Counter(sample.lower().split())
+    votes = {name: sum(counts[word] for word in words.split()) for name, words in _COMMON_WORDS.items()}
+    return max(votes, key=votes.__getitem__)

@@ -1,13 +1,38 @@
 """The settings of one MiMo task set."""
 
-from pydantic import Field
+import re
+from pathlib import Path
+from typing import Annotated
 
-from taskbay.adapters.mimo.judge import JudgeSettings
-from taskbay.adapters.mimo.webdev import WebdevOptions
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from taskbay.adapters.base import Options
+from taskbay.grading.judge import JudgeSettings
 from taskbay.sandboxes.base import Network
 
 
-class MimoOptions(JudgeSettings, WebdevOptions):
+def _split(hosts: object) -> object:
+    return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+
+def _bare_host(host: str) -> str:
+    if not re.fullmatch(r"[a-z0-9.*-]+(:\d+)?", host.lower()):
+        raise ValueError("give each as HOST or HOST:PORT, with no scheme or path")
+    return host.lower()
+
+
+class MimoOptions(JudgeSettings, Options):
+    browser: Path | None = None
+    """A Chromium or Chrome program. By default one on PATH, else Playwright's own."""
+    allow_hosts: Annotated[
+        tuple[Annotated[str, AfterValidator(_bare_host)], ...], BeforeValidator(_split)
+    ] = ()
+    """Public hosts that a page may load from, such as `fonts.gstatic.com`, `*.unsplash.com` or `*`."""
+    tailwind_v3: Path | None = None
+    """A copy of the script at cdn.tailwindcss.com, in place of the one that the `mimo` extra brings."""
+    tailwind_v4: Path | None = None
+    """A copy of the script of the npm package `@tailwindcss/browser`."""
+    render_timeout_seconds: float = Field(default=150, gt=0, allow_inf_nan=False)
     network: Network | None = None
     """For the agent and the hidden tests. Unset, only terminal tasks that ask for the internet get it."""
     memory_mb: int | None = Field(default=None, gt=0)

@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, cast
 
 from taskbay.adapters.base import KeyT, Session
 from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.adapters.mimo.release import Fields, Name, Record, Release, Text
-from taskbay.model import InfraError, JsonObject, Outcome, Submission, Task
+from taskbay.model import InfraError, JsonObject, Key, Outcome, Submission, Task
 from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -46,8 +46,9 @@ class Kind(ABC, Generic[KeyT]):
     def complete(self, task: Task) -> Task:
         return task
 
-    @abstractmethod
-    def key(self, task: Task) -> KeyT: ...
+    def key(self, task: Task) -> KeyT:
+        """Empty, unless the kind has secrets."""
+        return cast(KeyT, Key())
 
     @abstractmethod
     def grading(self, task: Task) -> str: ...
@@ -71,9 +72,6 @@ class Kind(ABC, Generic[KeyT]):
         """The agent's sandbox, made from the set-up that `get_task` shows."""
         shown = {name: value for name, value in task.setup.items() if name in SandboxSpec.model_fields}
         return SandboxSpec.model_validate({"image": task.image, **shown})
-
-    async def close(self) -> None:
-        """Lets go of the judge."""
 
     def _setup(self, workdir: str, **more: Any) -> JsonObject:
         chosen = self.options.model_dump(include={"network", "memory_mb"}, exclude_none=True)

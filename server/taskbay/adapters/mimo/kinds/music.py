@@ -3,13 +3,16 @@
 import re
 from pathlib import Path
 
+import anyio
 from pydantic import ConfigDict
 
 from taskbay.adapters.base import Session
 from taskbay.adapters.export import write_harbor_task
-from taskbay.adapters.mimo import briefs, music
+from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds.base import Kind
+from taskbay.adapters.mimo.music import scoring, tune
 from taskbay.adapters.mimo.release import Fields, Record
+from taskbay.grading.outcomes import report
 from taskbay.model import Key, Outcome, Submission, Task
 from taskbay.sandboxes.base import Provider
 from taskbay.sandboxes.lease import Lease
@@ -71,7 +74,7 @@ class Music(Kind[Key]):
             "music_style": row.tag,
             "meter": row.meter,
             "voices": row.nvoice_want,
-            "tempo": row.bpm and _TEMPOS[(row.bpm >= 80) + (row.bpm > 120)],
+            "tempo": _tempo(row.bpm) if row.bpm else None,
         }
         asked = {"bpm": row.bpm, "length": row.length}
         return Task(
@@ -84,27 +87,25 @@ class Music(Kind[Key]):
             rollout_args={"max_tokens": 100_000},
         )
 
-    def key(self, task: Task) -> Key:
-        return Key()
-
     def grading(self, task: Task) -> str:
-        return music.grading_text()
+        return scoring.grading_text()
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
-        return music.obstacle()
+        return tune.obstacle()
 
     async def prepare(self, task: Task, key: Key, lease: Lease) -> Session:
-        return Session()
+        return _Composing()
 
     async def grade(self, task: Task, key: Key, submission: Submission, lease: Lease) -> Outcome:
-        return await music.grade(submission.answer)
+        answer = submission.answer or ""
+        return report(await anyio.to_thread.run_sync(scoring.score, answer, abandon_on_cancel=True))
 
     def workspace(self, task: Task) -> None:
         return None
 
     def export(self, task: Task, key: Key, folder: Path) -> None:
-        scorer = Path(music.__file__).parent
-        modules = {f"music/{path.name}": path for path in scorer.iterdir() if path.is_file()}
+        root = Path(__file__).parents[4]
+        carried = [f"taskbay/grading/{name}.py" for name in ("faults", "procedure", "untouched")]
         write_harbor_task(
             folder,
             task,
@@ -119,11 +120,22 @@ class Music(Kind[Key]):
             },
             environment={"Dockerfile": f"FROM {self.options.export_image}\nWORKDIR /app\n"},
             tests={
-                **modules,
-                "music/__init__.py": "",
+                **{name: root / name for name in [*carried, "taskbay/adapters/mimo/music"]},
                 "verify.py": Path(__file__).with_name("music_verifier.py"),
                 "test.sh": "#!/bin/sh\nexec python3 /tests/verify.py\n",
                 "Dockerfile": _VERIFIER_IMAGE.format(image=self.options.export_image),
             },
             solution={},
         )
+
+
+class _Composing(Session):
+    async def collect_untouched(self) -> Submission:
+        return Submission(tune.SOUND_TUNE)
+
+
+def _tempo(bpm: float) -> str:
+    slow, medium, fast = _TEMPOS
+    if bpm < 80:
+        return slow
+    return medium if bpm <= 120 else fast

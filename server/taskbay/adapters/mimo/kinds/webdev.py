@@ -1,16 +1,26 @@
 """Webdev: build a static site in `dist/`, which is rendered and judged from its screenshot."""
 
+import io
 import re
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 
+import anyio
+
 from taskbay.adapters.base import Session
-from taskbay.adapters.mimo import briefs, webdev
-from taskbay.adapters.mimo.judge import Judge
+from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds.base import Instance, Kind, SandboxSession
 from taskbay.adapters.mimo.release import Folder, Record
-from taskbay.model import SANDBOX_TOOLS, InputError, Key, Limits, Outcome, Scored, Submission, Task
-from taskbay.sandboxes.base import Provider, SandboxFileError, SandboxFileMissingError
+from taskbay.adapters.mimo.webdev import browser, render, rubric, tailwind
+from taskbay.adapters.mimo.work import download_work
+from taskbay.extras import missing_extra
+from taskbay.grading.faults import Run
+from taskbay.grading.judge import Judge, judge_work
+from taskbay.grading.outcomes import report
+from taskbay.model import SANDBOX_TOOLS, InputError, Key, Limits, Outcome, Submission, Task
+from taskbay.sandboxes.archives import pack
+from taskbay.sandboxes.base import Provider
 from taskbay.sandboxes.lease import Lease
 
 _PROMPT = """\
@@ -75,9 +85,9 @@ class Webdev(Kind[Key]):
     def describe(self, record: Record) -> Task:
         row = _Instance.model_validate(record.fields)
         text = record.brief.lower()
+        default_type = "landing page" if "landing" in text else "other"
         facets = {
-            "site_type": _mentioned(_SITE_TYPES, text)[:1]
-            or ("landing page" if "landing" in text else "other",),
+            "site_type": _mentioned(_SITE_TYPES, text)[:1] or (default_type,),
             "framework": _mentioned(_FRAMEWORKS, text),
             "style": _mentioned(_STYLES, text),
         }
@@ -93,14 +103,17 @@ class Webdev(Kind[Key]):
             limits=Limits(max_steps=64, timeout_minutes=30, auto_submit=True),
         )
 
-    def key(self, task: Task) -> Key:
-        return Key()
-
     def grading(self, task: Task) -> str:
-        return webdev.grading_text()
+        return rubric.grading_text()
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
-        return webdev.obstacle(self._judge, self.options) or await super().obstacle(task, provider)
+        return (
+            self._judge.obstacle()
+            or missing_extra("mimo", "playwright", "PIL")
+            or tailwind.obstacle(self.options)
+            or browser.obstacle(self.options)
+            or await super().obstacle(task, provider)
+        )
 
     async def prepare(self, task: Task, key: Key, lease: Lease) -> Session:
         sandbox = await lease.start(self.spec(task))
@@ -108,9 +121,19 @@ class Webdev(Kind[Key]):
         return _Building(sandbox)
 
     async def grade(self, task: Task, key: Key, submission: Submission, lease: Lease) -> Outcome:
-        if fault := submission.state.get("fault"):
-            return Scored(reward=0, reason=f"dist/ could not be delivered: {fault}")
-        return await webdev.grade(submission.files.get(_SITE), task.brief, self._judge, self.options)
+        rendering = await render.render(submission.files.get(_SITE, b""), self.options)
+        if submission.state.get("is_control"):  # It is about the browser. The judge has its own.
+            return report(Run())
+        whole, small = rendering.screenshot, rendering.small_screenshot
+        blank = await anyio.to_thread.run_sync(_blank, small)
+        ask = partial(rubric.ask, self._judge, task.brief)
+        run, shown = await judge_work(ask, whole, smaller=small, blank=blank)
+        info = {**rendering.info, "judge_model": self._judge.model, **run.info}
+        if "dimensions" not in info:
+            shown, info["raw_reward"] = whole, None
+        elif shown != whole:
+            info |= {"shrunk_for_judge": True, "raw_reward": None}
+        return report(replace(run, info=info, files={"screenshot.jpg": shown}))
 
     def workspace(self, task: Task) -> None:
         return None
@@ -121,21 +144,26 @@ class Webdev(Kind[Key]):
             "Harbor verifier cannot call. FineEnvs/MiMo-V2.6-RL-harbor-webdev has it with Xiaomi's grader."
         )
 
-    async def close(self) -> None:
-        await self._judge.close()
-
 
 class _Building(SandboxSession):
     async def collect(self, answer: str | None) -> Submission:
         await self.sandbox.kill_processes()
-        try:
-            # The `/.` enters a `dist` that is a link to a build folder.
-            site = await self.sandbox.download("dist/.", limit=webdev.MAX_SITE_BYTES)
-        except SandboxFileMissingError:
-            return Submission(answer)
-        except SandboxFileError as error:
-            return Submission(answer, state={"fault": str(error)})
-        return Submission(answer, files={_SITE: site})
+        # The `/.` enters a `dist` that is a link to a build folder.
+        return Submission(answer, files={_SITE: await download_work(self.sandbox, "dist/.")})
+
+    async def collect_untouched(self) -> Submission:
+        await self.collect(None)
+        plain = pack({"index.html": b"<!doctype html>plain"})
+        return Submission(files={_SITE: plain}, state={"is_control": True})
+
+
+def _blank(screenshot: bytes) -> bytes:
+    """A white picture of the same size."""
+    from PIL import Image
+
+    blank = io.BytesIO()
+    Image.new("RGB", Image.open(io.BytesIO(screenshot)).size, "white").save(blank, "JPEG")
+    return blank.getvalue()
 
 
 def _mentioned(keywords: dict[str, str], text: str) -> tuple[str, ...]:

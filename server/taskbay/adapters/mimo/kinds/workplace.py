@@ -1,28 +1,27 @@
 """Workplace: office work with documents and simulated business systems, graded by a weighted rubric."""
 
-import hashlib
 import re
 import shutil
-import tempfile
-from contextlib import suppress
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
 import anyio
 
 from taskbay.adapters.base import Session
+from taskbay.adapters.drafts import draft_of
 from taskbay.adapters.export import harbor_environment
 from taskbay.adapters.mimo import briefs
-from taskbay.adapters.mimo.judge import Judge
 from taskbay.adapters.mimo.kinds.base import Instance, Kind, tool_prompt
 from taskbay.adapters.mimo.release import Record
-from taskbay.adapters.mimo.workplace import payload
 from taskbay.adapters.mimo.workplace.export import export
-from taskbay.adapters.mimo.workplace.folder import WORKDIR, TaskFolder
+from taskbay.adapters.mimo.workplace.folder import WORKDIR, TaskFolder, archive, scripts
 from taskbay.adapters.mimo.workplace.grading import Grading, WorkplaceKey
 from taskbay.adapters.mimo.workplace.rubric import grading_text
 from taskbay.adapters.mimo.workplace.session import WorkplaceSession
-from taskbay.model import SANDBOX_TOOLS, InputError, Limits, Outcome, Scored, Submission, Task
+from taskbay.grading.judge import Judge
+from taskbay.grading.outcomes import report
+from taskbay.model import SANDBOX_TOOLS, InputError, Limits, Outcome, Submission, Task, digest
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -79,7 +78,8 @@ class Workplace(Kind[WorkplaceKey]):
 
     def key(self, task: Task) -> WorkplaceKey:
         folder = self._folder(task)
-        return WorkplaceKey(rubric=folder.secret_rubric(), helpers=folder.helpers())
+        hashes = folder.file_hashes()
+        return WorkplaceKey(rubric=folder.secret_rubric(hashes), helpers=folder.helpers(), file_hashes=hashes)
 
     def grading(self, task: Task) -> str:
         return grading_text(self._folder(task).rubric())
@@ -89,41 +89,38 @@ class Workplace(Kind[WorkplaceKey]):
         return judge or await super().obstacle(task, provider)
 
     async def prepare(self, task: Task, key: WorkplaceKey, lease: Lease) -> Session:
-        workspace, systems = await anyio.to_thread.run_sync(self._archives, task)
+        folder = await anyio.to_thread.run_sync(self._folder, task)
+        files = await anyio.to_thread.run_sync(folder.files, "workspace", "tools", "system")
         sandboxes = {}
 
-        async def start(role: str, spec: SandboxSpec, archive: bytes) -> None:
+        async def start(role: str, spec: SandboxSpec, files: Mapping[str, Path]) -> None:
             sandboxes[role] = await lease.start(spec)
-            await sandboxes[role].upload(archive, ".")
+            await sandboxes[role].upload(await anyio.to_thread.run_sync(archive, files), ".")
 
         async with anyio.create_task_group() as group:
-            group.start_soon(start, "agent", self.spec(task), workspace)
-            group.start_soon(start, "systems", self._private_spec(task), systems)
+            group.start_soon(start, "agent", self.spec(task), _documents(files))
+            group.start_soon(start, "systems", self._private_spec(task), files | scripts("schemas", "system"))
         session = WorkplaceSession(sandboxes["agent"], sandboxes["systems"], [s.name for s in task.systems])
         await session.start_systems()
         return session
 
     async def grade(self, task: Task, key: WorkplaceKey, submission: Submission, lease: Lease) -> Outcome:
-        if fault := submission.state.get("fault"):
-            return Scored(reward=0, reason=str(fault))
-        return await Grading(key, self._judge).grade(submission, await lease.start(self._private_spec(task)))
+        sandbox = await lease.start(self._private_spec(task))
+        return report(await Grading(key, self._judge, sandbox).grade(submission))
 
     def workspace(self, task: Task) -> Path:
         """A copy, where the hub client's cache has left links that lookup would not follow."""
         folder = self._folder(task)
-        files = folder.files("workspace")
+        files = _documents(folder.files("workspace"))
         if not any(path.is_symlink() for path in files.values()):
             return folder.path / "workspace"
         origin = repr([(name, path.resolve(), path.stat().st_mtime_ns) for name, path in files.items()])
-        copy = self.release.source.cache / hashlib.sha256(origin.encode()).hexdigest()[:24]
+        copy = self.release.source.cache / digest(origin)
         if not copy.exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=copy.parent) as draft:
+            with draft_of(copy) as draft:
                 for name, path in files.items():
-                    Path(draft, name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, Path(draft, name))
-                with suppress(OSError):  # Another caller was first.
-                    Path(draft, "workspace").rename(copy)
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(path, draft / name)
         return copy
 
     def databases(self, task: Task) -> dict[str, Path]:
@@ -132,9 +129,6 @@ class Workplace(Kind[WorkplaceKey]):
     def export(self, task: Task, key: WorkplaceKey, folder: Path) -> None:
         export(task, self._folder(task), harbor_environment(self.spec(task)), folder)
 
-    async def close(self) -> None:
-        await self._judge.close()
-
     def _folder(self, task: Task) -> TaskFolder:
         return TaskFolder(self.release.task_folder(task.id))
 
@@ -142,11 +136,7 @@ class Workplace(Kind[WorkplaceKey]):
         """For the task's own code, which finds `workspace`, `tools` and `system` side by side."""
         return self.spec(task).model_copy(update={"workdir": "/work", "network": "none"})
 
-    def _archives(self, task: Task) -> tuple[bytes, bytes]:
-        """What the agent's sandbox starts with, and what the systems' does."""
-        folder = self._folder(task)
-        documents = {
-            name.removeprefix("workspace/"): path for name, path in folder.files("workspace").items()
-        }
-        systems = folder.files("workspace", "tools", "system") | payload.scripts("schemas", "system")
-        return payload.archive(documents), payload.archive(systems)
+
+def _documents(files: Mapping[str, Path]) -> dict[str, Path]:
+    """Those in the workspace, by their path from there."""
+    return {name.removeprefix("workspace/"): files[name] for name in files if name.startswith("workspace/")}

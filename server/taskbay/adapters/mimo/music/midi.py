@@ -7,10 +7,11 @@ and MIDI libraries refuse them.
 import struct
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from .tune import UnplayableError
+from taskbay.grading.faults import GradingError
+
+from .tune import RefusedTuneError
 
 MAX_NOTES = 200_000
 
@@ -26,8 +27,7 @@ class Note(NamedTuple):
     velocity: int
 
 
-@dataclass(frozen=True)
-class Midi:
+class Midi(NamedTuple):
     ticks_per_beat: int
     notes: list[Note]
     """Sorted."""
@@ -39,7 +39,7 @@ def read(data: bytes) -> Midi:
     try:
         return _read(data)
     except (IndexError, ValueError, struct.error):
-        raise UnplayableError("abc2midi made a MIDI file that cannot be read") from None
+        raise GradingError("abc2midi made a MIDI file that cannot be read") from None
 
 
 def _read(data: bytes) -> Midi:
@@ -59,7 +59,7 @@ def _read(data: bytes) -> Midi:
                 onset, velocity = started.popleft()
                 notes.append(Note(onset, tick - onset, channel, values[0], velocity))
         if len(notes) > MAX_NOTES:
-            raise UnplayableError(f"the tune has over {MAX_NOTES:,} notes")
+            raise RefusedTuneError(f"the tune has over {MAX_NOTES:,} notes")
     return Midi(ticks_per_beat, sorted(notes), programs)
 
 
@@ -83,7 +83,9 @@ def _events(track: bytes) -> Iterator[tuple[int, int, int, bytes]]:
             status = track[position]
             position += 1
         if status == _META or status in _EXCLUSIVE:
-            size, position = _quantity(track, position + (status == _META))
+            if status == _META:
+                position += 1  # Its type.
+            size, position = _quantity(track, position)
         elif status:
             running = status
             size = 1 if status >> 4 in (_PROGRAM, _PRESSURE) else 2

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from itertools import pairwise
 from statistics import mean as exact_mean
 
+from taskbay.grading.faults import Fault, GradingError
+
 from .midi import Midi, Note
-from .tune import UnplayableError
+from .tune import RefusedTuneError
 
 # A few characters can ask for a chord of any size or length. These allow 3 hours of 13 voices.
 MAX_SLICES = 50_000
@@ -21,7 +23,7 @@ class Piece:
         self.beat = midi.ticks_per_beat
         self.notes = [note for note in midi.notes if note.channel != _DRUMS]
         if not self.notes:
-            raise UnplayableError("the tune has no pitched note")
+            raise GradingError("the tune has no pitched note", Fault.WRONG_ANSWER)
         self.beats = max(note.onset + note.duration for note in midi.notes) / self.beat
         self.lengths = [note.duration / self.beat for note in self.notes]
         onsets = sorted({note.onset for note in midi.notes})
@@ -52,7 +54,7 @@ class Piece:
                 sounding.append(note)
                 pairs += len(sounding)
                 if len(slices) > MAX_SLICES or pairs > MAX_NOTE_PAIRS:
-                    raise UnplayableError("the tune is too long or too dense to measure")
+                    raise RefusedTuneError("the tune is too long or too dense to measure")
         return [slices[index] for index in sorted(slices)]
 
 

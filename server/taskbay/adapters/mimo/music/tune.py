@@ -2,12 +2,17 @@
 
 import re
 import shutil
+import signal
 import subprocess
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
-TIMEOUT_SECONDS = 60
+from taskbay.grading.faults import Fault, GradingError
+
+CPU_SECONDS = 60
+# abc2midi never waits for anything, so only a busy or frozen machine makes it this late.
+WALL_SECONDS = 300
+SOUND_TUNE = "X:1\nK:C\nC\n"
 MAX_TUNE_CHARS = 1_000_000
 
 _FENCE = "```"
@@ -16,22 +21,13 @@ _MARK = re.compile(r"X\s*:\s*\d")
 # The two directives that open a file. `ptstress` may be followed by numbers instead of a name.
 _OPENS_FILE = re.compile(r"abc-include|ptstress(?![ \t0-9.]+(?:]|\r?$))", re.IGNORECASE | re.MULTILINE)
 # No core dump, 8 MB a file, 1 GB of memory, and an end even if the server is killed first.
-_LIMITED = f'ulimit -c 0; ulimit -f 16384; ulimit -v 1048576 2>&-; ulimit -t {TIMEOUT_SECONDS}; exec "$@"'
-_SOUND_TUNE = "X:1\nK:C\nC\n"
+_LIMITED = """ulimit -c 0; ulimit -f 16384; ulimit -v 1048576 2>&-; ulimit -S -t "$0"
+exec "$1" tune.abc -o tune.mid </dev/null >log 2>&1"""
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
-class UnplayableError(Exception):
-    """The reply gives no music to measure, which scores 0."""
-
-
-class BrokenPlayerError(Exception):
-    """abc2midi is missing or fails on any tune, which is no score."""
-
-
-@dataclass(frozen=True)
-class Rendering:
-    midi: bytes
-    log: str
+class RefusedTuneError(Exception):
+    """The tune breaks a rule that upstream does not have."""
 
 
 def obstacle() -> str | None:
@@ -49,50 +45,32 @@ def find(reply: str) -> str:
         position = end + len(_FENCE)
     start = max((mark.start() for mark in _MARK.finditer(reply)), default=None)
     if start is None:
-        raise UnplayableError("the answer holds no ABC tune: none of it starts with X:1")
+        raise GradingError("the answer holds no ABC tune: none of it starts with X:1", Fault.WRONG_ANSWER)
     return reply[start:].strip()
 
 
-def render(tune: str) -> Rendering:
+def render(tune: str) -> tuple[bytes, str]:
+    """The MIDI file, and what abc2midi printed. Raises `GradingError` if it gives none."""
     if len(tune) > MAX_TUNE_CHARS:
-        raise UnplayableError(f"the tune has over {MAX_TUNE_CHARS:,} characters")
+        raise RefusedTuneError(f"the tune has over {MAX_TUNE_CHARS:,} characters")
     if _OPENS_FILE.search(tune):
-        raise UnplayableError("the tune asks abc2midi to read a file")
-    try:
-        return _abc2midi(tune)
-    except UnplayableError:
+        raise RefusedTuneError("the tune asks abc2midi to read a file")
+    with tempfile.TemporaryDirectory(prefix="taskbay-music-") as folder:
+        midi, log = Path(folder, "tune.mid"), Path(folder, "log")
+        Path(folder, "tune.abc").write_bytes(tune.encode(errors="replace"))
+        command = ["/bin/sh", "-c", _LIMITED, str(CPU_SECONDS), shutil.which("abc2midi") or "abc2midi"]
         try:
-            _abc2midi(_SOUND_TUNE)
-        except UnplayableError as error:
-            raise BrokenPlayerError(f"even on a sound tune, {error}") from None
-        raise
-
-
-def _abc2midi(tune: str) -> Rendering:
-    program = shutil.which("abc2midi")
-    if not program:
-        raise BrokenPlayerError(f"grading {obstacle()}")
-    command = ["/bin/sh", "-c", _LIMITED, "sh", program, "tune.abc", "-o", "tune.mid"]
-    try:
-        with tempfile.TemporaryDirectory(prefix="taskbay-music-") as folder:
-            midi, log = Path(folder, "tune.mid"), Path(folder, "log")
-            Path(folder, "tune.abc").write_bytes(tune.encode(errors="replace"))
-            with log.open("wb") as output:
-                ended = subprocess.run(
-                    command,
-                    cwd=folder,
-                    env={},
-                    stdin=subprocess.DEVNULL,
-                    stdout=output,
-                    stderr=output,
-                    timeout=TIMEOUT_SECONDS,
-                )
-            if ended.returncode < 0:
-                raise UnplayableError(f"abc2midi crashed (signal {-ended.returncode})")
-            if not midi.exists():
-                raise UnplayableError("abc2midi made no MIDI file")
-            return Rendering(midi.read_bytes(), log.read_bytes().decode(errors="replace"))
-    except subprocess.TimeoutExpired:
-        raise UnplayableError(f"abc2midi did not finish in {TIMEOUT_SECONDS} s") from None
-    except OSError as error:
-        raise BrokenPlayerError(f"abc2midi could not be run: {error.strerror}") from error
+            ending_signal = -subprocess.call(command, cwd=folder, env={}, timeout=WALL_SECONDS)
+        except subprocess.TimeoutExpired:
+            raise GradingError(f"abc2midi did not finish in {WALL_SECONDS} s", Fault.STARVED) from None
+        if not shutil.disk_usage(folder).free:
+            raise GradingError("the server's temporary folder is full", Fault.MACHINERY)
+        if ending_signal == signal.SIGXCPU:
+            raise GradingError(f"abc2midi did not finish in {CPU_SECONDS} s", Fault.TIMED_OUT)
+        if ending_signal in _OUTSIDE_SIGNALS:
+            raise GradingError("abc2midi was killed from outside", Fault.MACHINERY)
+        if ending_signal > 0:
+            raise GradingError(f"abc2midi crashed (signal {ending_signal})")
+        if not midi.exists():
+            raise GradingError("abc2midi made no MIDI file")
+        return midi.read_bytes(), log.read_bytes().decode(errors="replace")

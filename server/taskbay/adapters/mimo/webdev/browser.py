@@ -12,7 +12,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from .options import WebdevOptions
+from taskbay.adapters.mimo.options import MimoOptions
 
 SWITCHES = (
     # No name and no address resolves, which covers what Playwright cannot intercept: WebSocket, preconnect.
@@ -37,7 +37,7 @@ _VISIBLE = (
 _MAX_PROCESS_KB = 4 * 2**20
 
 
-def program(options: WebdevOptions) -> Path | None:
+def program(options: MimoOptions) -> Path | None:
     """Blocks."""
     if options.browser:
         found = shutil.which(options.browser)
@@ -46,7 +46,7 @@ def program(options: WebdevOptions) -> Path | None:
     return Path(found).absolute() if found else None
 
 
-def obstacle(options: WebdevOptions) -> str | None:
+def obstacle(options: MimoOptions) -> str | None:
     if program(options):
         return None
     if options.browser:
@@ -77,7 +77,7 @@ def confinement(chromium: Path) -> tuple[str, ...]:
     return (*command, str(real)) if probe.returncode == 0 else ()
 
 
-def write_launcher(options: WebdevOptions, path: Path) -> bool:
+def write_launcher(options: MimoOptions, path: Path) -> bool:
     """Writes a script that starts the browser within its limits. Says if bubblewrap is one. Blocks."""
     chromium = program(options)
     assert chromium, "`obstacle` has been checked"

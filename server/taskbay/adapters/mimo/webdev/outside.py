@@ -6,17 +6,21 @@ import ssl
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import cache
+from typing import NamedTuple
 
 import anyio
 import httpx2
-
-from .site import Asset
 
 TIMEOUT_SECONDS = 15
 MAX_BYTES = 128 * 2**20
 _MAX_REDIRECTS = 5
 # IPv6 forms that carry an IPv4 address, which may be a private one.
 _TRANSLATED = tuple(map(ipaddress.ip_network, ("::/96", "::ffff:0:0/96", "64:ff9b::/32", "2002::/16")))
+
+
+class Asset(NamedTuple):
+    body: bytes
+    content_type: str
 
 
 class FetchError(Exception):

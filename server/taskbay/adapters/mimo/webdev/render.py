@@ -6,12 +6,14 @@ A page can flood whatever drives its browser with requests and messages, so that
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, cast
 
 import anyio
 from anyio.abc import Process
@@ -19,17 +21,22 @@ from anyio.lowlevel import RunVar
 from anyio.streams.buffered import BufferedByteReceiveStream
 from pydantic import ConfigDict
 
+from taskbay.adapters.mimo.options import MimoOptions
+from taskbay.adapters.mimo.work import unpack_work
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.grading.machine import run_in_time
 from taskbay.model import Frozen, InfraError, JsonObject
+from taskbay.sandboxes.base import Result, Sandbox
+from taskbay.sandboxes.usage import CpuMeter
 
 from . import browser
-from .options import WebdevOptions
-from .site import ENTRY, BadSiteError, Site
 
 PACE = 1.0
 """Multiplies every pause."""
+ENTRY = "index.html"
 STARTED = b"started"
 
-_PLAIN_SECONDS = 90
+_START_SECONDS = 90
 _CLOSE_SECONDS = 3
 _MAX_REPORT_BYTES = 2**27
 _turns = RunVar[anyio.Semaphore]("webdev_turns")
@@ -37,8 +44,8 @@ _turns = RunVar[anyio.Semaphore]("webdev_turns")
 
 @dataclass(frozen=True)
 class Job:
-    site: Site
-    options: WebdevOptions
+    site: Path
+    options: MimoOptions
     launcher: Path
     confined: bool
     pace: float
@@ -53,63 +60,69 @@ class Rendering(Frozen):
     info: JsonObject
 
 
-async def render(site: Site, options: WebdevOptions) -> Rendering:
-    """Raises `BadSiteError` if the site stops the browser, and `InfraError` if a plain page does too."""
-    # Browsers that starved each other of the processor would run out of time, and score 0.
+async def render(archive: bytes, options: MimoOptions) -> Rendering:
+    """`archive` holds the contents of `dist/`. Raises `GradingError` if that gives no picture."""
+    # Browsers that starved each other of the processor would run out of time.
     if not _turns.get(None):
         _turns.set(anyio.Semaphore(os.cpu_count() or 1))
-    async with _turns.get():
-        try:
-            return await _render(site, options, options.render_timeout_seconds, PACE)
-        except BadSiteError:
-            try:
-                await _render(Site({ENTRY: b"<!doctype html>plain"}), options, _PLAIN_SECONDS, 0)
-            except BadSiteError:
-                raise InfraError("the browser cannot render even a plain page") from None
-            raise
-
-
-async def _render(site: Site, options: WebdevOptions, seconds: float, pace: float) -> Rendering:
-    with tempfile.TemporaryDirectory(prefix="taskbay-web-", ignore_cleanup_errors=True) as folder:
-        launcher = Path(folder, "launch")
-        confined = await anyio.to_thread.run_sync(browser.write_launcher, options, launcher)
-        worker = await anyio.open_process(
-            [sys.executable, "-P", "-m", f"{__package__}.worker"],
-            stderr=subprocess.DEVNULL,
-            env={**os.environ, "TMPDIR": folder},
-            start_new_session=True,
-        )
-        try:
-            return await _converse(worker, Job(site, options, launcher, confined, pace), seconds)
-        finally:
-            # The browser ends when its pipe to this group closes.
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.pid, signal.SIGKILL)
-            with anyio.CancelScope(shield=True):
-                await worker.aclose()
-
-
-async def _converse(worker: Process, job: Job, seconds: float) -> Rendering:
-    assert worker.stdin and worker.stdout
-    lines = BufferedByteReceiveStream(worker.stdout)
-    line = b"its driver ended or hung"
-    with (
-        anyio.move_on_after(_PLAIN_SECONDS),
-        contextlib.suppress(anyio.IncompleteRead, anyio.BrokenResourceError),
-    ):
-        await worker.stdin.send(pickle.dumps(job))
-        line = await lines.receive_until(b"\n", _MAX_REPORT_BYTES)
-    if line != STARTED:
-        raise InfraError(f"{browser.program(job.options)} did not start: {line.decode()}")
+    folder = Path(tempfile.mkdtemp(prefix="taskbay-web-"))
+    site, launcher = folder / "dist", folder / "launch"
     try:
-        with anyio.fail_after(seconds):
-            line = await lines.receive_until(b"\n", _MAX_REPORT_BYTES)
-    except TimeoutError:
-        raise BadSiteError(f"the page did not render in {seconds:g} s") from None
-    except (anyio.IncompleteRead, anyio.DelimiterNotFound):
-        line = b"its driver ended"
-    with anyio.move_on_after(_CLOSE_SECONDS):
-        await worker.wait()
-    if not line.startswith(b"{"):
-        raise BadSiteError(f"the page broke the browser: {line.decode()}")
-    return Rendering.model_validate_json(line)
+        await anyio.to_thread.run_sync(unpack_work, archive, site)
+        if not os.path.isfile(site / ENTRY):
+            raise GradingError("there is no dist/index.html", Fault.WRONG_ANSWER)
+        async with _turns.get():
+            confined = await anyio.to_thread.run_sync(browser.write_launcher, options, launcher)
+            return await _render(Job(site, options, launcher, confined, PACE))
+    finally:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+async def _render(job: Job) -> Rendering:
+    process = await anyio.open_process(
+        [sys.executable, "-P", "-m", f"{__package__}.worker"],
+        stderr=subprocess.DEVNULL,
+        env={**os.environ, "TMPDIR": str(job.launcher.parent)},
+        start_new_session=True,
+    )
+    try:
+        worker = _Worker(process)
+        started = await worker.run(pickle.dumps(job), timeout=_START_SECONDS)
+        if started.head != STARTED:
+            raise InfraError(f"{browser.program(job.options)} did not start: {started.text}")
+        seconds = job.options.render_timeout_seconds
+        result = await run_in_time(cast(Sandbox, worker), "", timeout=seconds, what="the page")
+        with anyio.move_on_after(_CLOSE_SECONDS):
+            await process.wait()
+    finally:
+        # The browser ends when its pipe to this group closes.
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        with anyio.CancelScope(shield=True):
+            await process.aclose()
+    if not result.head.startswith(b"{"):
+        raise GradingError(f"the page broke the browser: {result.text}")
+    return Rendering.model_validate_json(result.head)
+
+
+class _Worker:
+    """The worker and its browser, with the two methods of a sandbox that `run_in_time` calls."""
+
+    def __init__(self, process: Process) -> None:
+        assert process.stdin and process.stdout
+        self._stdin = process.stdin
+        self._lines = BufferedByteReceiveStream(process.stdout)
+        self.cpu_use = CpuMeter(lambda other: other.pid == process.pid).read
+
+    async def run(self, message: Any, *, timeout: float) -> Result:
+        """Sends `message`, if any, and waits for the next line."""
+        try:
+            with anyio.fail_after(timeout):
+                if message:
+                    await self._stdin.send(message)
+                return Result(0, await self._lines.receive_until(b"\n", _MAX_REPORT_BYTES))
+        except TimeoutError:
+            return Result(None, b"its driver hung", timed_out=True)
+        except (anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
+            return Result(None, b"its driver ended")

@@ -1,9 +1,11 @@
 """What the vision judge is asked, and how its answer becomes a reward."""
 
-from dataclasses import dataclass
+import base64
 from statistics import fmean
 
-from taskbay.adapters.mimo.judge import json_object, quote, unit_score
+from taskbay.grading.faults import Run
+from taskbay.grading.judge import Judge, quote, unit_score
+from taskbay.model import JsonObject
 
 MAX_BRIEF_CHARS = 1_500
 
@@ -23,18 +25,10 @@ DIMENSIONS = {
 }
 
 
-@dataclass(frozen=True)
-class Verdict:
-    scores: dict[str, float]
-    reason: str
-
-    @property
-    def reward(self) -> float:
-        return round(sum(share(name) * score for name, score in self.scores.items()), 4)
-
-    @property
-    def visual(self) -> float:
-        return round(fmean(self.scores[name] for name in VISUAL), 4)
+async def ask(judge: Judge, brief: str, screenshot: bytes) -> Run:
+    url = f"data:image/jpeg;base64,{base64.b64encode(screenshot).decode()}"
+    content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question(brief)}]
+    return await judge.ask(content, parse, temperature=1, max_tokens=4_000)
 
 
 def share(dimension: str) -> float:
@@ -61,8 +55,32 @@ Answer with one JSON object and nothing else:
 {{{keys}, "reason": "<one or two sentences>"}}"""
 
 
-def parse(reply: str) -> Verdict:
+def parse(answer: JsonObject) -> Run:
     """A missing dimension is no verdict, not a 0."""
-    answer = json_object(reply)
     scores = {name: unit_score(answer.get(name)) for name in DIMENSIONS}
-    return Verdict(scores, str(answer.get("reason") or "")[:500])
+    info = {
+        "dimensions": scores,
+        "visual": round(fmean(scores[name] for name in VISUAL), 4),
+        "judge_reason": str(answer.get("reason") or "")[:500],
+    }
+    return Run(round(sum(share(name) * score for name, score in scores.items()), 4), info=info)
+
+
+def grading_text() -> str:
+    rows = "\n".join(f"| `{name}` | {about} | {share(name):.1%} |" for name, about in DIMENSIONS.items())
+    return f"""\
+Chromium opens `dist/index.html` at 1440×900, scrolls through it and takes a full-page screenshot.
+Tailwind's CDN script is served from a local copy. Other outside assets load only from hosts that the
+operator allows; those that fail are listed, and the page is scored as it rendered without them.
+
+A vision model sees the screenshot and the brief's first {MAX_BRIEF_CHARS:,} characters, and
+scores each dimension from 0 to 1. The reward is their weighted sum.
+
+| Dimension | Measures | Share |
+|---|---|---|
+{rows}
+
+With no `dist/index.html`, or a page that hangs or crashes the browser or keeps the judge from
+giving a verdict, the reward is 0.
+Rewards from different judge models cannot be compared.
+"""

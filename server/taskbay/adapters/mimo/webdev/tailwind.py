@@ -4,9 +4,8 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.extras import missing_extra
-
-from .options import WebdevOptions
 
 _MIRROR = r"https?://(?:cdn\.jsdelivr\.net/npm|unpkg\.com|cdnjs\.cloudflare\.com/ajax/libs)"
 V3_SCRIPT = re.compile(r"https?://cdn\.tailwindcss\.com(?:[/?]|$)")
@@ -14,7 +13,7 @@ V4_SCRIPT = re.compile(rf"{_MIRROR}/(?:@tailwindcss/browser|tailwindcss-browser)
 V2_STYLESHEET = re.compile(rf"{_MIRROR}/tailwindcss[@/][^?]*\btailwind(?:\.min)?\.css(?:\?|$)")
 
 
-def version_3(options: WebdevOptions) -> Path | None:
+def version_3(options: MimoOptions) -> Path | None:
     """Tailwind publishes this script in no package. NiceGUI 2 ships it, and is never imported."""
     if options.tailwind_v3:
         return options.tailwind_v3
@@ -24,7 +23,7 @@ def version_3(options: WebdevOptions) -> Path | None:
     )
 
 
-def obstacle(options: WebdevOptions) -> str | None:
+def obstacle(options: MimoOptions) -> str | None:
     if not (script := version_3(options)):
         return missing_extra("mimo", "nicegui")
     for name, path in (("tailwind_v3", script), ("tailwind_v4", options.tailwind_v4)):

@@ -1,25 +1,33 @@
 """The answer to every request that a page makes."""
 
 import contextlib
+import mimetypes
+import os
+import posixpath
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import anyio
 from playwright.async_api import Error, Request, Route
 
+from taskbay.adapters.mimo.options import MimoOptions
+from taskbay.model import printable
+
 from . import tailwind
-from .options import WebdevOptions
-from .outside import FetchError, Outside
-from .site import Asset, Site
+from .outside import Asset, FetchError, Outside
+from .render import ENTRY
 
 # Browsers count this name as secure, as they do the loopback server of the published grader.
 ORIGIN = "http://site.localhost"
 MAX_REQUESTS = 5_000
 MAX_LISTED = 50
+# Python's own table, not the host's, so that a page looks the same on any machine.
+_NEWER_TYPES = {".webp": "image/webp", ".avif": "image/avif", ".woff2": "font/woff2"}
+_CONTENT_TYPES = mimetypes.MimeTypes().types_map[True] | _NEWER_TYPES
 
 
 class Traffic:
-    def __init__(self, site: Site, options: WebdevOptions) -> None:
+    def __init__(self, site: Path, options: MimoOptions) -> None:
         self.failed: dict[str, str] = {}
         """Why each asset did not load."""
         self.stand_ins: list[str] = []
@@ -44,7 +52,7 @@ class Traffic:
 
     def note_failure(self, url: str, why: str) -> None:
         if len(self.failed) < MAX_LISTED:
-            self.failed.setdefault(printable(url.removeprefix(ORIGIN)), printable(why))
+            self.failed.setdefault(excerpt(url.removeprefix(ORIGIN)), excerpt(why))
 
     async def _find(self, request: Request) -> Asset:
         self._requests += 1
@@ -53,9 +61,7 @@ class Traffic:
         if request.method != "GET":
             raise FetchError("only GET is served")
         if request.url.startswith(f"{ORIGIN}/"):
-            if asset := self._site.get(unquote(urlsplit(request.url).path)):
-                return asset
-            raise FetchError("not in dist/")
+            return site_asset(self._site, unquote(urlsplit(request.url).path))
         # Or a redirect would have someone else's site scored.
         if request.is_navigation_request() and not _in_iframe(request):
             raise FetchError("the page may not leave the site")
@@ -66,24 +72,30 @@ class Traffic:
         try:
             return await self._outside.get(request.url, request.headers.get("user-agent", ""))
         except FetchError:
-            if asset := await self._stand_in(request.url):
-                return asset
-            raise
-
-    async def _stand_in(self, url: str) -> Asset | None:
-        if tailwind.V4_SCRIPT.match(url):
-            asset = await _script(tailwind.version_3(self._options))
-        elif tailwind.V2_STYLESHEET.match(url):
-            asset, self.late_script = Asset(b"", "text/css"), tailwind.version_3(self._options)
-        else:
-            return None
-        self.stand_ins = [*self.stand_ins, printable(url)][:MAX_LISTED]
-        return asset
+            version_3 = tailwind.version_3(self._options)
+            if tailwind.V4_SCRIPT.match(request.url):
+                stand_in = await _script(version_3)
+            elif tailwind.V2_STYLESHEET.match(request.url):
+                stand_in, self.late_script = Asset(b"", "text/css"), version_3
+            else:
+                raise
+            self.stand_ins = [*self.stand_ins, excerpt(request.url)][:MAX_LISTED]
+            return stand_in
 
 
-def printable(text: str) -> str:
+def site_asset(site: Path, url_path: str) -> Asset:
+    """`site` must hold no link that leads out of it."""
+    named = site / posixpath.normpath(f"/{url_path}").lstrip("/")
+    for file in (named, named / ENTRY):
+        if os.path.isfile(file):
+            content_type = _CONTENT_TYPES.get(file.suffix.lower(), "application/octet-stream")
+            return Asset(file.read_bytes(), content_type)
+    raise FetchError("not in dist/")
+
+
+def excerpt(text: str) -> str:
     """A page's own text, made fit to store."""
-    return text[:200].encode(errors="replace").decode()
+    return printable(text[:200])
 
 
 def _in_iframe(request: Request) -> bool:

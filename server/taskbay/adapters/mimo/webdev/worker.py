@@ -17,9 +17,8 @@ from playwright.async_api import Browser, Error, FloatRect, Page, Playwright, Vi
 
 from taskbay.model import JsonObject
 
-from .render import STARTED, Job, Rendering
-from .site import ENTRY
-from .traffic import MAX_LISTED, ORIGIN, Traffic, printable
+from .render import ENTRY, STARTED, Job, Rendering
+from .traffic import MAX_LISTED, ORIGIN, Traffic, excerpt
 
 LOAD_SECONDS = 25
 JPEG_QUALITY = 75
@@ -36,7 +35,7 @@ async def _work(job: Job) -> None:
             _say(STARTED)
             rendering = await _shoot(chromium, job)
         except Error as error:
-            _say(printable(error.message).encode())
+            _say(excerpt(error.message).encode())
             return
         rendering.info.update(browser=chromium.version, browser_isolation=isolation)
         _say(rendering.model_dump_json().encode())
@@ -82,7 +81,7 @@ async def _shoot(chromium: Browser, job: Job) -> Rendering:
 async def _open(chromium: Browser, traffic: Traffic, errors: list[str]) -> Page:
     def note_error(error: Error) -> None:
         if len(errors) < MAX_LISTED:
-            errors.append(printable(error.message))
+            errors.append(excerpt(error.message))
 
     context = await chromium.new_context(viewport=_VIEWPORT, service_workers="block", accept_downloads=False)
     context.set_default_timeout(0)
@@ -93,7 +92,7 @@ async def _open(chromium: Browser, traffic: Traffic, errors: list[str]) -> Page:
     page.on("websocket", lambda socket: traffic.note_failure(socket.url, "WebSocket is not served"))
     # A page that is slow to load, or moves on to another, is scored as it then stands.
     with contextlib.suppress(Error):
-        await page.goto(f"{ORIGIN}{ENTRY}", timeout=LOAD_SECONDS * 1000)
+        await page.goto(f"{ORIGIN}/{ENTRY}", timeout=LOAD_SECONDS * 1000)
     return page
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 from taskbay.adapters.export import write_harbor_task
 from taskbay.adapters.mimo.kinds.base import END_AGENT
-from taskbay.adapters.mimo.workplace import payload
-from taskbay.adapters.mimo.workplace.folder import WORKDIR, TaskFolder
+from taskbay.adapters.mimo.workplace.folder import ANSWER, WORKDIR, TaskFolder, scripts
 from taskbay.model import InputError, Task
 
 _FIRST_PORT = 39101
@@ -42,14 +41,13 @@ def export(task: Task, source: TaskFolder, environment: dict[str, Any], folder: 
     ]
     healthcheck = {"command": f"test -e /work/serving || {{ {start}; }}", "timeout_sec": 300}
     judged = {"env": _JUDGE_ENV, "network_mode": "public"} if source.rubric().needs_judge else {}
-    files = source.files("workspace", "tools", "system") | payload.scripts(
-        "schemas", "system", "system_http", "verifier"
-    )
+    files = source.files("workspace", "tools", "system")
+    files |= scripts("schemas", "system", "system_http", "verifier")
     grader = [source.path / name for name in ("verify.py", "verifier_meta.json", "_helpers.py")]
     write_harbor_task(
         folder,
         task,
-        instruction=f"{task.prompt}\n\nWrite your final reply to {WORKDIR}/{payload.ANSWER}.",
+        instruction=f"{task.prompt}\n\nWrite your final reply to {WORKDIR}/{ANSWER}.",
         config={
             "environment": {**environment, "healthcheck": healthcheck, "mcp_servers": servers},
             "agent": {"user": "agent"},

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,9 +16,11 @@ from taskbay.adapters.mimo.workplace.inside.schemas import read_tools
 from taskbay.adapters.mimo.workplace.rubric import Rubric, SecretRubric
 from taskbay.adapters.rows import read_text
 from taskbay.model import InputError, System, ToolSpec, explain
+from taskbay.sandboxes.archives import pack
 
 FieldsT = TypeVar("FieldsT", bound=Fields)
 WORKDIR = "/work/workspace"
+ANSWER = "answer.md"
 _RUBRIC = "verifier_meta.json"
 
 
@@ -76,16 +79,19 @@ class TaskFolder:
             raise InputError(f"{self.path / _RUBRIC}: items: no check counts towards the reward")
         return rubric
 
-    def secret_rubric(self) -> SecretRubric:
+    def file_hashes(self) -> dict[str, str]:
+        hashes = {}
+        for name, path in self.files("workspace", "tools", "system").items():
+            refuse_lfs_pointer(path)
+            hashes[name] = hashlib.sha256(path.read_bytes()).hexdigest()
+        return hashes
+
+    def secret_rubric(self, file_hashes: dict[str, str]) -> SecretRubric:
         """Also checks that the folder is whole, as a damaged copy would score 0 whatever the agent did."""
         rubric = self._read(SecretRubric, _RUBRIC)
-        files = self.files("workspace", "system")
-        for path in files.values():
-            refuse_lfs_pointer(path)
         protected = rubric.src_protect.get("files")
         for name, digest in protected.items() if isinstance(protected, dict) else ():
-            file = files.get(f"workspace/{name}")
-            if file is None or hashlib.sha256(file.read_bytes()).hexdigest() != digest:
+            if file_hashes.get(f"workspace/{name}") != digest:
                 raise InputError(f"{self.path / 'workspace' / name} is missing or changed: download it again")
         return rubric
 
@@ -112,9 +118,8 @@ class TaskFolder:
         )
 
     def _manifest(self) -> _Manifest:
-        return (
-            self._read(_Manifest, "manifest.json") if (self.path / "manifest.json").exists() else _Manifest()
-        )
+        has_manifest = (self.path / "manifest.json").exists()
+        return self._read(_Manifest, "manifest.json") if has_manifest else _Manifest()
 
     def _read(self, model: type[FieldsT], name: str) -> FieldsT:
         path = self.path / name
@@ -124,6 +129,17 @@ class TaskFolder:
             raise InputError(f"{path}: {explain(error)}") from None
         except ValueError as error:
             raise InputError(str(error)) from None
+
+
+def scripts(*names: str) -> dict[str, Path]:
+    """These modules of `inside`, by the path that they get in a sandbox."""
+    folder = Path(__file__).with_name("inside")
+    return {f"inside/{name}.py": folder / f"{name}.py" for name in ("__init__", *names)}
+
+
+def archive(files: Mapping[str, Path | str]) -> bytes:
+    """Of files to copy, and texts."""
+    return pack({name: f.read_bytes() if isinstance(f, Path) else f.encode() for name, f in files.items()})
 
 
 @lru_cache(256)

@@ -3,13 +3,28 @@
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from taskbay.adapters.mimo.release import Fields, Text
 from taskbay.model import JsonObject
 
 PASS_MARK = 0.999
 PROTECTION = "src_protect"
+_HEAD = """\
+The reward is the weighted mean of these checks, from 0 to 1.
+
+| Check | Tier | Method | Share | Question |
+|---|---|---|---|---|"""
+_WAYS = {
+    "code": "the task's code reads the workspace and the databases, and gives 0 to 1.",
+    "judge": "a model reads the named files, and nothing else, and gives 0 or 1.",
+    "gate": "code that must pass, or the whole reward is 0.",
+    "skipped": "the release's own grader does not run this check either.",
+}
+_PROTECTION_RULE = "Changing or deleting a source file or table that the task protects makes the reward 0. "
+_RULES = """\
+If the workspace has no `answer.md`, the answer given to `submit` is saved under that name. Some checks pass \
+when nothing is done, so doing nothing may score above 0. Expected answers and check code are withheld."""
 
 
 class Check(Fields):
@@ -42,22 +57,12 @@ class Check(Fields):
 class SecretCheck(Check):
     fn: str = ""
     desc: str = ""
-    pass_anchor: str = ""
-
-    @field_validator("pass_anchor", mode="before")
-    @classmethod
-    def _as_text(cls, anchor: object) -> str:
-        return str(anchor)
+    pass_anchor: Annotated[str, BeforeValidator(str)] = ""
 
 
 class Rubric(Fields):
     items: tuple[Check, ...]
-    src_protect: bool = False
-
-    @field_validator("src_protect", mode="before")
-    @classmethod
-    def _is_set(cls, hashes: object) -> bool:
-        return bool(hashes)
+    src_protect: Annotated[bool, BeforeValidator(bool)] = False
 
     @property
     def needs_judge(self) -> bool:
@@ -84,28 +89,9 @@ def grading_text(rubric: Rubric) -> str:
         reads = f" (reads {', '.join(check.files)})" if check.way == "judge" and check.files else ""
         cells = [check.id, check.tier, check.way, share, check.question + reads]
         rows.append("| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |")
-    notes = {
-        "code": "- **code**: the task's code reads the workspace and the databases, and gives 0 to 1.",
-        "judge": "- **judge**: a model reads the named files, and nothing else, and gives 0 or 1.",
-        "gate": "- **gate**: code that must pass, or the whole reward is 0.",
-        "skipped": "- **skipped**: the release's own grader does not run this check either.",
-    }
     ways = {check.way for check in rubric.items}
-    protection = "Changing or deleting a source file or table that the task protects makes the reward 0. "
-    return "\n".join(
-        [
-            "The reward is the weighted mean of these checks, from 0 to 1.",
-            "",
-            "| Check | Tier | Method | Share | Question |",
-            "|---|---|---|---|---|",
-            *rows,
-            "",
-            *(note for way, note in notes.items() if way in ways),
-            "",
-            protection
-            * rubric.src_protect
-            + "If the workspace has no `answer.md`, the answer given to `submit` is saved under that name. "
-            "Some checks pass when nothing is done, so doing nothing may score above 0. "
-            "Expected answers and check code are withheld.",
-        ]
-    )
+    notes = [f"- **{way}**: {note}" for way, note in _WAYS.items() if way in ways]
+    rules = _RULES
+    if rubric.src_protect:
+        rules = _PROTECTION_RULE + rules
+    return "\n".join([_HEAD, *rows, "", *notes, "", rules])

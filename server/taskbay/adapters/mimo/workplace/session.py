@@ -8,8 +8,9 @@ import anyio
 from anyio.streams.buffered import BufferedByteStream
 
 from taskbay.adapters.base import Session
+from taskbay.adapters.mimo.work import download_work
 from taskbay.model import InfraError, JsonObject, Submission, System, ToolError
-from taskbay.sandboxes.base import Sandbox, SandboxFileError, SandboxFileMissingError
+from taskbay.sandboxes.base import Sandbox
 
 WORKSPACE, DATABASES = "workspace.tar", "system.tar"
 CALL_SECONDS = 40
@@ -27,7 +28,7 @@ class _Host:
         self._stream: BufferedByteStream | None = None
         self._turn = anyio.Lock()
 
-    async def start(self) -> System:
+    async def start(self) -> None:
         stream = await self._sandbox.spawn(f"python3 -m inside.system {shlex.quote(self._name)}")
         self._stream = BufferedByteStream(stream)
         try:
@@ -37,9 +38,10 @@ class _Host:
             greeting = {"fault": "its sandbox needs python3, version 3.10 or later"}
         if "fault" in greeting:
             raise InfraError(f"the system {self._name} did not start: {greeting['fault']}")
-        return System(name=self._name, tools=greeting["tools"])
+        self.system = System(name=self._name, tools=greeting["tools"])
 
     async def call(self, tool: str, arguments: JsonObject) -> str:
+        request = json.dumps({"tool": tool, "arguments": arguments})
         async with self._turn:
             reply = None
             try:
@@ -47,9 +49,7 @@ class _Host:
                     if self._stream is None:
                         await self.start()
                     assert self._stream
-                    await self._stream.send(
-                        json.dumps({"tool": tool, "arguments": arguments}).encode() + b"\n"
-                    )
+                    await self._stream.send(f"{request}\n".encode())
                     reply = await self._receive()
             except TimeoutError:
                 raise ToolError(f"{tool} took over {CALL_SECONDS} s and was stopped") from None
@@ -82,19 +82,14 @@ class WorkplaceSession(Session):
         self._hosts = {name: _Host(sidecar, name) for name in names}
 
     async def start_systems(self) -> None:
-        started = {}
-
-        async def start(name: str) -> None:
-            started[name] = await self._hosts[name].start()
-
         try:
             async with anyio.create_task_group() as group:
-                for name in self._hosts:
-                    group.start_soon(start, name)
+                for host in self._hosts.values():
+                    group.start_soon(host.start)
         except BaseException:
             await self.close()
             raise
-        self.systems = tuple(started[name] for name in self._hosts)
+        self.systems = tuple(host.system for host in self._hosts.values())
 
     async def call_system(self, system: str, tool: str, arguments: JsonObject) -> str:
         return await self._hosts[system].call(tool, arguments)
@@ -102,15 +97,9 @@ class WorkplaceSession(Session):
     async def collect(self, answer: str | None) -> Submission:
         await self.close()
         await self.sandbox.kill_processes()
-        files = {}
-        for name, sandbox, path in ((WORKSPACE, self.sandbox, "."), (DATABASES, self._sidecar, "system")):
-            try:
-                files[name] = await sandbox.download(path)
-            except SandboxFileMissingError:
-                continue
-            except SandboxFileError as error:
-                return Submission(answer, state={"fault": f"{name} could not be made: {error}"})
-        return Submission(answer, files)
+        workspace = await download_work(self.sandbox, ".")
+        databases = await download_work(self._sidecar, "system")
+        return Submission(answer, {WORKSPACE: workspace, DATABASES: databases})
 
     async def close(self) -> None:
         for host in self._hosts.values():

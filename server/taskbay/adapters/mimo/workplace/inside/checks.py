@@ -6,11 +6,13 @@ It prints one JSON object. `{"broken"}` means that the image or the task is at f
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import math
 import os
 import re
 import sqlite3
+import subprocess
 import sys
 import traceback
 import types
@@ -85,7 +87,7 @@ def _load(*names: str) -> dict[str, Any]:
     return vars(module)
 
 
-def _may_be_submitted_code(error: Exception) -> bool:
+def _may_be_submitted_code(error: BaseException) -> bool:
     """Whether the submission made the failed import, or was meant to supply the module."""
     files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
     places = [*files, *map(os.path.abspath, sys.path)]
@@ -102,7 +104,11 @@ def main(step: str, *arguments: str) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
         try:
             result = steps[step](*arguments)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
+            # These may be the machine's doing, so the step ends with no result.
+            is_disk_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+            if is_disk_full or isinstance(error, MemoryError | subprocess.TimeoutExpired):
+                raise
             result = {"failure": repr(error)[:1000]}
             if isinstance(error, ModuleNotFoundError) and not _may_be_submitted_code(error):
                 result = {"broken": f"its checks need the module {error.name}, which the sandbox lacks"}

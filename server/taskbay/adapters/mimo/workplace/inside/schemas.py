@@ -38,30 +38,27 @@ def _functions(node: ast.AST) -> Iterator[ast.FunctionDef | ast.AsyncFunctionDef
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef):
             yield child
-        elif isinstance(child, ast.Try | ast.If) and "__main__" not in ast.dump(
-            getattr(child, "test", ast.Pass())
-        ):
+        elif isinstance(child, ast.Try | ast.If) and not _runs_only_as_script(child):
             yield from _functions(child)
+
+
+def _runs_only_as_script(block: ast.AST) -> bool:
+    return isinstance(block, ast.If) and "__main__" in ast.dump(block.test)
 
 
 def _input_schema(function: ast.FunctionDef | ast.AsyncFunctionDef) -> dict[str, Any]:
     signature = function.args
     positional = [*signature.posonlyargs, *signature.args]
-    defaults = [
-        *[None] * (len(positional) - len(signature.defaults)),
-        *signature.defaults,
-        *signature.kw_defaults,
-    ]
+    undefaulted = [None] * (len(positional) - len(signature.defaults))
+    defaults = [*undefaulted, *signature.defaults, *signature.kw_defaults]
     properties, required = {}, []
     for index, parameter in enumerate([*positional, *signature.kwonlyargs]):
         value = _constant(defaults[index])
         if parameter.annotation:
             schema = _annotated(parameter.annotation)
         else:
-            guess = _tested_type(function, parameter.arg) or (
-                "str" if value is None else type(value).__name__
-            )
-            schema = _annotated(ast.Name(guess))
+            default_type = "str" if value is None else type(value).__name__
+            schema = _annotated(ast.Name(_tested_type(function, parameter.arg) or default_type))
         properties[parameter.arg] = schema if value is None else {**schema, "default": value}
         if defaults[index] is None:
             required.append(parameter.arg)
@@ -83,8 +80,9 @@ def _constant(node: ast.expr | None) -> Any:
 def _tested_type(function: ast.AST, parameter: str) -> str | None:
     tested = set()
     for call in ast.walk(function):
-        is_test = isinstance(call, ast.Call) and _name(call.func) == "isinstance" and len(call.args) == 2
-        if isinstance(call, ast.Call) and is_test and getattr(call.args[0], "id", None) == parameter:
+        if not isinstance(call, ast.Call) or _name(call.func) != "isinstance" or len(call.args) != 2:
+            continue
+        if getattr(call.args[0], "id", None) == parameter:
             tested |= {_name(node) for node in ast.walk(call.args[1])}
     return next((name for name in _TESTED_TYPES if name in tested), None)
 
@@ -104,8 +102,10 @@ def _annotated(node: ast.expr) -> dict[str, Any]:
     parts = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
     if name == "literal":
         return {"enum": [_constant(part) for part in parts]}
-    if name in ("optional", "union"):
-        return _either([*map(_annotated, parts), *[{"type": "null"}] * (name == "optional")])
+    if name == "optional":
+        return _either([_annotated(parts[0]), {"type": "null"}])
+    if name == "union":
+        return _either([_annotated(part) for part in parts])
     if name == "annotated":
         return _annotated(parts[0])
     schema = _annotated(node.value)

@@ -15,6 +15,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -115,9 +116,8 @@ def bounded(result: object) -> str:
         # Quoting it again may double its size.
         preview = _bytes(text)[: MAX_RESULT_BYTES // 2].decode(errors="ignore")
         return _json({"_truncated": True, "_total_chars": len(text), "_note": _CUT_NOTE, "_preview": preview})
-    kept, room = 0, MAX_RESULT_BYTES
-    while (room := room - len(_bytes(_json(result[kept]))) - 2) > 0:
-        kept += 1
+    sizes = accumulate(len(_bytes(_json(item))) + len(", ") for item in result)
+    kept = sum(size < MAX_RESULT_BYTES for size in sizes)
     mark = {"_truncated": True, "_returned": kept, "_total": len(result), "_note": _CUT_NOTE}
     return _bytes(_json([*result[:kept], mark])).decode()
 

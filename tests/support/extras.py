@@ -1,7 +1,6 @@
 """A pytest plug-in for CI: a test has an extra's packages only once it, or a fixture, has required one.
 
-A None in `sys.modules` hides a package from `import` and `find_spec`. `.ci/hide_extras.pth` does the same
-in the processes that a test starts.
+`.ci/hide_extras.py` hides them from `import` and `find_spec`, here and in the processes that a test starts.
 """
 
 import os
@@ -49,15 +48,11 @@ def declare(module):
 
 def _hide(packages):
     """Exactly these, whether they have been imported or not."""
-    for name in _ALL:
-        if sys.modules.get(name) is None:
-            sys.modules.pop(name, None)
     sys.modules.update(_put_aside)
     _put_aside.clear()
     for name in list(sys.modules):
-        if name.partition(".")[0] in packages:
+        if name.partition(".")[0] in packages and sys.modules[name]:
             _put_aside[name] = sys.modules.pop(name)
-    sys.modules.update(dict.fromkeys(packages))
     os.environ[VARIABLE] = " ".join(sorted(packages))
 
 

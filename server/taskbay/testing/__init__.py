@@ -1,0 +1,1 @@
+"""Test suites that ship with taskbay, for the authors of adapters."""

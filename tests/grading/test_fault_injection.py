@@ -1,0 +1,188 @@
+"""The adapter contract, faults and all, for every built-in format and each way in which it grades."""
+
+import os
+
+import pytest
+
+from taskbay.adapters import harbor, mimo, sql, swe
+from taskbay.adapters.contract import AdapterContract
+from tests.harbor.tasks import ANSWERED, write_steps, write_task
+from tests.sql.support import make_source, row
+from tests.support import machine
+from tests.support import mimo as made_up
+from tests.support import swe as swe_rows
+from tests.support.judge import fake_judge, text_of
+from tests.support.mimo_image import mimo_image
+
+pytestmark = pytest.mark.timeout(900)
+
+
+class BuiltIn(AdapterContract):
+    def choose_injections(self, possible, *, is_right):
+        """In CI, a fault strikes the right answer once at every step, and the rest at each phase's ends."""
+        if not os.environ.get("CI"):
+            return possible[-2:] if is_right else []
+        if not is_right:  # Before the work, a right answer fares no differently.
+            possible = [it for it in possible if it.step.phase in ("collect", "grade")]
+        last = {it.step.phase: it.step for it in possible}
+        return [it for it in possible if (is_right and not it.for_good) or it.step in last.values()]
+
+
+class TestSql(BuiltIn):
+    adapter_type = sql.ADAPTER
+    secrets = ("zq_secret",)
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        make_source(tmp_path / "shop", [row("SELECT name AS zq_secret FROM t")])
+        return tmp_path / "shop"
+
+
+class TestSwe(BuiltIn):
+    adapter_type = swe.ADAPTER
+    secrets = (swe_rows.MARKER,)
+    sandbox = "local"
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        machine.require_program("git")
+        project = tmp_path / "project"
+        for name, text in {
+            "calc/__init__.py": "def add(a, b):\n    return a - b\n",
+            "tests/test_calc.py": "from calc import add\n\n\ndef test_zero():\n    assert add(1, 0) == 1\n",
+        }.items():
+            (project / name).parent.mkdir(parents=True)
+            (project / name).write_text(text)
+        fields = {
+            "instance_id": "calc-1",
+            "repo": "made/calc",
+            "problem_statement": "add() subtracts",
+            "image": "./project",
+            "test_cmd": "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest -rA tests",
+            "patch": swe_rows.GOLD,
+            "test_patch": swe_rows.TEST_PATCH,
+            "FAIL_TO_PASS": [swe_rows.HIDDEN],
+            "PASS_TO_PASS": [swe_rows.KEPT],
+        }
+        return swe_rows.write_rows(tmp_path / "rows.jsonl", [fields])
+
+
+class Harbor(BuiltIn):
+    adapter_type = harbor.ADAPTER
+    secrets = (ANSWERED,)
+    sandbox = "docker"
+
+
+class TestHarborShared(Harbor):
+    @pytest.fixture
+    def source(self, tmp_path, base_image):
+        return write_task(tmp_path / "task")
+
+
+class TestHarborSeparate(Harbor):
+    @pytest.fixture
+    def source(self, tmp_path, base_image):
+        verifier = {"environment_mode": "separate"}
+        return write_task(tmp_path / "task", artifacts=["/app/answer"], verifier=verifier)
+
+
+class TestHarborSteps(Harbor):
+    @pytest.fixture
+    def source(self, tmp_path, base_image):
+        return write_steps(tmp_path / "task", {"name": "one"}, {"name": "two"})
+
+
+class Mimo(BuiltIn):
+    """The release has no reference solutions, so each kind gives its right answer as a command and a text."""
+
+    adapter_type = mimo.ADAPTER
+    secrets = (made_up.MARKER,)
+    sandbox = "docker"
+    command = answer = None
+    test_the_reference_earns_the_full_reward = None
+
+    async def right_answer(self, adapter, task, key, player):
+        if self.command:
+            await player.call("bash", command=self.command)
+        return self.answer
+
+    def release(self, tmp_path, image, **rows):
+        ((fields,),) = rows.values()
+        self.images = {fields["extra_info"]["instance_id"]: image}
+        return made_up.write_release(tmp_path / "mimo", **rows)
+
+    def folder_image(self, tmp_path):
+        (tmp_path / "image").mkdir()
+        (tmp_path / "image" / "notes.txt").touch()
+        return str(tmp_path / "image")
+
+
+class TestMimoCode(Mimo):
+    sandbox = "local"
+    command = "echo fixed > notes.txt"
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        machine.require_program("git")
+        tests = "--- /dev/null\n+++ b/check.sh\n@@ -0,0 +1 @@\n+grep -q fixed notes.txt # MARKER-test\n"
+        fields = made_up.code_row(test_patch=tests, test_command="sh check.sh")
+        return self.release(tmp_path, self.folder_image(tmp_path), code=[fields])
+
+
+class TestMimoTerminal(Mimo):
+    command = "echo 6 > total.txt"
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        return self.release(tmp_path, mimo_image(), general=[made_up.terminal_row()])
+
+
+class TestMimoCyber(Mimo):
+    command = "printf N0123456789 > input && bash submit.sh input"
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        return self.release(tmp_path, mimo_image(), cyber=[made_up.cyber_row()])
+
+
+class TestMimoWorkplace(Mimo):
+    sandbox = "local"
+    answer = "Acme still owes seventy-five."
+
+    async def right_answer(self, adapter, task, key, player):
+        await player.call("mark_paid", invoice_id=2)
+        return self.answer
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        machine.require_module("openai")
+        with fake_judge(lambda request: {"score": int("seventy-five" in text_of(request))}) as judge:
+            self.options = judge.options
+            yield self.release(tmp_path, self.folder_image(tmp_path), general=[made_up.workplace_row()])
+
+
+class TestMimoWebdev(Mimo):
+    sandbox = "local"
+    command = "mkdir -p dist && echo '<!DOCTYPE html><h1>Pots</h1>' > dist/index.html"
+
+    @pytest.fixture
+    def source(self, tmp_path, monkeypatch):
+        from taskbay.adapters.mimo import webdev
+
+        machine.require_module("playwright")
+        machine.require(webdev.browser.program(webdev.WebdevOptions()), "Chromium")
+        monkeypatch.setattr("taskbay.adapters.mimo.webdev.render.PACE", 0)
+        with fake_judge({**dict.fromkeys(webdev.DIMENSIONS, 0.6), "reason": "plain"}) as judge:
+            self.options = judge.options
+            yield self.release(tmp_path, self.folder_image(tmp_path), webdev=[made_up.webdev_row()])
+
+
+class TestMimoMusic(Mimo):
+    answer = (
+        "```abc\nX:1\nT:Steps\nM:4/4\nL:1/4\nK:C\n" + "C D E F | G A B c | c B A G | F E D C |\n" * 4 + "```"
+    )
+
+    @pytest.fixture
+    def source(self, tmp_path):
+        machine.require_program("abc2midi")
+        return made_up.write_release(tmp_path / "mimo", music=[made_up.music_row()])

@@ -14,7 +14,7 @@ from cachetools import LRUCache
 from pydantic import BaseModel, ValidationError
 
 from taskbay import demo
-from taskbay.adapters.base import HasTables, NoSolutionError
+from taskbay.adapters.base import Adapter, HasTables, NoSolutionError
 from taskbay.catalog import export, files, predictions, search, tables
 from taskbay.catalog.config import home_folder, load_config
 from taskbay.catalog.predictions import Answer, Grade
@@ -23,7 +23,7 @@ from taskbay.catalog.sources import Needs, SourceView, key_digests, source_files
 from taskbay.catalog.tasksets import Catalog, Entry
 from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
 from taskbay.catalog.workspaces import Workspaces
-from taskbay.episodes import servers
+from taskbay.episodes import cleaning, servers
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, not_running
 from taskbay.episodes.grader import ServedTask
@@ -48,7 +48,7 @@ from taskbay.model import (
     suggest,
 )
 from taskbay.sandboxes.base import Provider, Tenant
-from taskbay.sandboxes.providers import make_provider
+from taskbay.sandboxes.providers import local_providers, make_provider
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Bay:
         cls,
         *sources: str | Path,
         sandbox: str | None = None,
-        format: str | None = None,
+        format: str | type[Adapter[Any]] | None = None,
         options: Mapping[str, Any] | None = None,
         images: Mapping[str, str] | None = None,
         config: str | Path | None = None,
@@ -137,6 +137,8 @@ class Bay:
         """The stored runs alone, for reports: no source is read, and no server starts."""
         return open_records(home_folder(home))
 
+    clean = staticmethod(cleaning.clean)
+
     @property
     def is_demo(self) -> bool:
         return self.catalog.tasksets.keys() == demo.FOLDERS.keys()
@@ -144,6 +146,20 @@ class Bay:
     @property
     def taskset_names(self) -> list[str]:
         return list(self.catalog.tasksets)
+
+    @property
+    def server_id(self) -> str:
+        return self.provider.tenant.server
+
+    async def sandbox_obstacles(self) -> dict[str, str | None]:
+        """Each provider on this machine, and the chosen one, with why it cannot be used."""
+        obstacles: dict[str, str | None] = {}
+        for provider in local_providers(self.provider.tenant, on_error=obstacles.__setitem__):
+            obstacles[provider.name] = await provider.obstacle()
+            await provider.close()
+        if self.provider.is_remote:
+            obstacles[self.provider.name] = await self.provider.obstacle()
+        return obstacles
 
     def load(self) -> Load:
         return self.episodes.load()
@@ -284,7 +300,7 @@ class Bay:
         offset: int = 0,
     ) -> Rows:
         entry = await self.catalog.find(task)
-        key = entry.edition.index, entry.position, system, table
+        key = entry.snapshot.index, entry.position, system, table
         if key in self._open_tables and (rows := self._open_tables[key].glimpse(limit, offset)):
             return rows
         opened = await anyio.to_thread.run_sync(lambda: tables.OpenTable(_databases(entry), table, system))
@@ -590,7 +606,7 @@ def _databases(entry: Entry) -> Mapping[str, Path]:
 
 
 def _neighbour(entry: Entry, step: int) -> str | None:
-    index, position = entry.edition.index, entry.position + step
+    index, position = entry.snapshot.index, entry.position + step
     return f"{entry.taskset.name}/{index.task(position).id}" if 0 <= position < index.count else None
 
 

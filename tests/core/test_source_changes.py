@@ -85,7 +85,7 @@ async def test_an_outdated_adapter_and_index_are_closed_once_no_episode_has_them
 
     file = make_source(tmp_path / "set", [row("SELECT 0")]) / "dev.json"
     async with Bay.open(file, format=Counted) as bay:
-        first_index = weakref.ref((await bay.catalog.find("0")).edition.index)
+        first_index = weakref.ref((await bay.catalog.find("0")).snapshot.index)
         episode = (await bay.start_episode("0")).episode
         for number in (1, 22, 333):
             file.write_text(json.dumps([row(f"SELECT {number}")]))

@@ -5,7 +5,9 @@ import os
 import pytest
 
 from taskbay.adapters import harbor, mimo, sql, swe
+from taskbay.adapters.base import Options, Source
 from taskbay.adapters.contract import AdapterContract
+from taskbay.model import InfraError, Scored
 from tests.harbor.tasks import ANSWERED, write_steps, write_task
 from tests.sql.support import make_source, row
 from tests.support import machine
@@ -13,6 +15,7 @@ from tests.support import mimo as made_up
 from tests.support import swe as swe_rows
 from tests.support.judge import fake_judge, text_of
 from tests.support.mimo_image import mimo_image
+from tests.support.toy import Toy, write_toy
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -186,3 +189,26 @@ class TestMimoMusic(Mimo):
     def source(self, tmp_path):
         machine.require_program("abc2midi")
         return made_up.write_release(tmp_path / "mimo", music=[made_up.music_row()])
+
+
+class Hasty(Toy):
+    """Takes whatever goes wrong in its own sandbox for a wrong answer."""
+
+    async def grade(self, task, key, submission, lease):
+        try:
+            result = await (await lease.start(self._spec(task))).run("true", timeout=60)
+        except InfraError:
+            return Scored(reward=0)
+        return await super().grade(task, key, submission, lease) if result.ok else Scored(reward=0)
+
+
+@pytest.mark.parametrize("fault", ["lost sandbox", "time-out"])
+def test_the_suite_catches_an_adapter_that_blames_the_agent(tmp_path, fault, request):
+    (tmp_path / "image").mkdir()
+    source = Source(
+        "toy", write_toy(tmp_path, {"image": str(tmp_path / "image")}), tmp_path / "home" / "cache"
+    )
+    adapter, contract = Hasty(source, Options()), AdapterContract()
+    contract.sandbox = "local"
+    with pytest.raises(AssertionError, match=r"it earns 1.0\n.*phase='grade'.* gave 0"):
+        contract.test_a_fault_gives_the_true_reward_or_none(adapter, list(adapter.scan()), fault, request)

@@ -101,7 +101,7 @@ async def test_a_bad_row_is_reported_by_field_and_renumbers_no_other(tmp_path):
     )
     (release / "music.parquet").write_text("version https://git-lfs.github.com/spec/v1\n")
     async with lookup(release) as bay:
-        failures = bay.catalog.tasksets[release.name].edition.index.failures
+        failures = bay.catalog.tasksets[release.name].snapshot.index.failures
         assert (await bay.get_task("code/train/4")).ref.endswith(CODE)
     assert [(failure.position, failure.cause.partition(":")[0]) for failure in failures] == [
         (0, "extra_info.instance_json"),

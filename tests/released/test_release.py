@@ -72,7 +72,9 @@ def test_its_agents_sdk_recipe(model):
     model.replies[1].body["choices"][0]["message"]["tool_calls"][0]["id"] = "call_1"
     command = f"{sys.executable} {RECIPES / 'agents_sdk.py'} {{model}}"
     passed = ["--agent-env", "OPENAI_API_KEY", "--agent-env", "OPENAI_BASE_URL"]
-    (outcome,) = lines(cli("run", SQL, "--limit", 1, "--agent", command, "--model", "fake", *passed, "--json"))
+    (outcome,) = lines(
+        cli("run", SQL, "--limit", 1, "--agent", command, "--model", "fake", *passed, "--json")
+    )
     assert (outcome["reward"], outcome["steps"]) == (1, 2), outcome["reason"]
 
 

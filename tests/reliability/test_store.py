@@ -93,7 +93,7 @@ async def test_a_sandbox_that_finds_no_room_is_unscored_and_leaves_nothing(tmp_p
         assert (view.status, "No space left" in view.reason, folders(home)) == ("unscored", True, set())
 
 
-@pytest.mark.parametrize("size", [4000, 40_000], ids=["in place", "renamed"])
+@pytest.mark.parametrize("size", [4000, 40_000], ids=["small", "large"])
 async def test_an_edit_that_finds_no_room_leaves_the_file_as_it_was(tmp_path, home, folder_image, size):
     (home / "sandboxes").mkdir()
     text = "start\n" + "é" * 10 + "x" * size

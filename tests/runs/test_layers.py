@@ -5,7 +5,6 @@ import pytest
 from tests.support import machine
 
 PACKAGE = machine.ROOT / "server" / "taskbay"
-EXCEPTIONS = {"cli/doctor.py", "cli/clean.py", "cli/demo.py", "cli/serve.py"}
 INNER_PARTS = {"catalog", "episodes", "provider"}
 INNER_NAMES = {"Store", "Database", "Entry", "Catalog", "Taskset", "Episodes", "Episode", "Provider"}
 
@@ -32,7 +31,5 @@ def test_a_reach_is_noticed(code):
 def test_nothing_above_the_bay_reaches_past_it(layer):
     files = {str(path.relative_to(PACKAGE)): path for path in (PACKAGE / layer).rglob("*.py")}
     assert files
-    found = [
-        (name, reach) for name in files.keys() - EXCEPTIONS for reach in reaches(files[name].read_text())
-    ]
+    found = [(name, reach) for name in files for reach in reaches(files[name].read_text())]
     assert found == []

@@ -46,7 +46,7 @@ def read_answers(catalog: Catalog, path: Path) -> list[Answer | Grade]:
 
 
 def bulk_graders(catalog: Catalog) -> dict[str, GradesInBulk]:
-    adapters = {name: taskset.edition.adapter for name, taskset in catalog.tasksets.items()}
+    adapters = {name: taskset.snapshot.adapter for name, taskset in catalog.tasksets.items()}
     return {name: adapter for name, adapter in adapters.items() if isinstance(adapter, GradesInBulk)}
 
 
@@ -76,7 +76,7 @@ def _grade(ref: str, outcome: Outcome) -> Grade:
 
 
 def _predictions(catalog: Catalog, path: Path) -> Sequence[Prediction | Grade]:
-    adapters = [taskset.edition.adapter for taskset in catalog.select(None)]
+    adapters = [taskset.snapshot.adapter for taskset in catalog.select(None)]
     readers = [adapter for adapter in adapters if isinstance(adapter, ReadsPredictions)]
     if not readers or any(row.keys() & {"task", "answer"} for row in peek_rows(path)):
         return [_prediction(path, row) for row in read_rows(path)]

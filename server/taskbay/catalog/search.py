@@ -23,17 +23,21 @@ def card(task: Task) -> Card:
 def describe_tasksets(catalog: Catalog, facet_values: int = FACET_VALUES) -> Tasksets:
     views, cut = [], set[str]()
     for taskset in catalog.select(None):
-        index = taskset.edition.index
+        index = taskset.snapshot.index
         facets, longer = _count_facets({taskset: index.everything}, facet_values)
         cut.update(longer)
-        faults = [BadRow(file=str(taskset.source.path), cause=taskset.fault)] if taskset.fault else []
+        faults = (
+            [BadRow(file=str(taskset.source.path), cause=str(taskset.load_error))]
+            if taskset.load_error
+            else []
+        )
         views.append(
             TasksetView(
                 name=taskset.name,
                 format=taskset.format,
                 count=index.count,
                 facets=facets,
-                reward_design=taskset.edition.adapter.reward_design,
+                reward_design=taskset.snapshot.adapter.reward_design,
                 failed_count=len(faults) + len(index.failures),
                 failed=[*faults, *index.failures[:_FAILURES_SHOWN]],
             )
@@ -83,12 +87,12 @@ def pick(catalog: Catalog, taskset: str | None, filters: Filters, seed: int | No
 def _matches(tasksets: list[Taskset], query: str, filters: Filters) -> dict[Taskset, int]:
     if len(query) > MAX_QUERY_LENGTH:
         raise InputError(f"a query has at most {MAX_QUERY_LENGTH} characters")
-    known = {facet: None for taskset in tasksets for facet in taskset.edition.index.facets}
+    known = {facet: None for taskset in tasksets for facet in taskset.snapshot.index.facets}
     for facet in filters.keys() - known.keys():
         raise InputError(f"no facet {facet!r}. {suggest(facet, known)}")
     matches = {}
     for taskset in tasksets:
-        index = taskset.edition.index
+        index = taskset.snapshot.index
         members = index.matching(query)
         for facet, wanted in filters.items():
             allowed = 0
@@ -108,7 +112,7 @@ def _page(catalog: Catalog, matches: dict[Taskset, int], query: str, offset: int
     for taskset, members in matches.items():
         count = members.bit_count()
         if offset < count and len(cards) < limit:
-            positions = taskset.edition.index.page(members, query, offset, limit - len(cards))
+            positions = taskset.snapshot.index.page(members, query, offset, limit - len(cards))
             cards += [card(catalog.entry(taskset, position).task) for position in positions]
         offset = max(0, offset - count)
     return cards
@@ -119,7 +123,7 @@ def _count_facets(matches: dict[Taskset, int], most: int) -> tuple[FacetCounts, 
     counters: dict[str, Counter[str]] = {}
     orders: dict[str, Sequence[str]] = {}
     for taskset, members in matches.items():
-        order, facets = taskset.edition.adapter.facet_order, taskset.edition.index.facets
+        order, facets = taskset.snapshot.adapter.facet_order, taskset.snapshot.index.facets
         orders = {**order, **orders}
         for facet in dict.fromkeys([*order, *facets] if members else []):
             counter = counters.setdefault(facet, Counter())

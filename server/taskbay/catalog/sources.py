@@ -31,7 +31,7 @@ class Needs(NamedTuple):
 
 
 def source_view(taskset: Taskset) -> SourceView:
-    index, options = taskset.edition.index, taskset.edition.adapter.options
+    index, options = taskset.snapshot.index, taskset.snapshot.adapter.options
     return SourceView(
         taskset.source.path, taskset.format, index.count, index.failures, taskset.common, options
     )
@@ -40,7 +40,7 @@ def source_view(taskset: Taskset) -> SourceView:
 def source_files(catalog: Catalog) -> list[Path]:
     paths = []
     for taskset in catalog.select(None):
-        paths += [taskset.source.path, *taskset.edition.adapter.watched()]
+        paths += [taskset.source.path, *taskset.snapshot.adapter.watched()]
     return paths
 
 

@@ -78,10 +78,6 @@ class Taskset:
             detected.parent.mkdir(exist_ok=True)
             detected.write_text(self.format)
 
-    @property
-    def fault(self) -> str | None:
-        return str(self.load_error) if self.load_error else None
-
     async def refresh(self) -> None:
         """Indexes the source again if it has changed. A failure sets `load_error`, and stops no other set."""
         await self._close_unused_adapters()
@@ -116,12 +112,12 @@ class Taskset:
         self.common = _parse_options(CommonOptions, self._config, self._shared_options)
         self.limits = Limits(**self.common.model_dump(include=set(Limits.model_fields)))
         self._options = _parse_options(adapter_type.options_type, self._config, self._shared_options)
-        self.edition = self._load(may_index)
+        self.snapshot = self._load(may_index)
 
     def _has_changed(self) -> bool:
         started = time.thread_time()
         try:
-            if self.load_error or self._fingerprint(self.edition.adapter) != self.edition.fingerprint:
+            if self.load_error or self._fingerprint(self.snapshot.adapter) != self.snapshot.fingerprint:
                 return True
         except TaskbayError:
             return True
@@ -133,7 +129,7 @@ class Taskset:
             return
         self._checked_at, started = 0.0, time.thread_time()
         try:
-            self.edition, self.load_error = self._load(may_index=True), None
+            self.snapshot, self.load_error = self._load(may_index=True), None
         except (InputError, InfraError) as error:
             message = f"{self.name} has changed and cannot be loaded: {error}"
             if message != str(self.load_error):

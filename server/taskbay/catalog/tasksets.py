@@ -22,19 +22,19 @@ class Entry:
     """A task as indexed, with where it came from."""
 
     taskset: Taskset
-    edition: Snapshot
+    snapshot: Snapshot
     position: int
     task: Task
 
     @property
     def adapter(self) -> Adapter[Any]:
-        return self.edition.adapter
+        return self.snapshot.adapter
 
     async def completed(self) -> Task:
         """The whole task. While it is held, as by an episode, its snapshot's adapter stays open."""
         task = await anyio.to_thread.run_sync(self.adapter.complete, self.task, abandon_on_cancel=True)
         held = task.model_copy()
-        weakref.finalize(held, lambda snapshot: None, self.edition)
+        weakref.finalize(held, lambda snapshot: None, self.snapshot)
         return held
 
 
@@ -53,7 +53,7 @@ class Catalog:
     async def refresh(self) -> None:
         for taskset in self.tasksets.values():
             await taskset.refresh()
-        snapshots = [taskset.edition for taskset in self.tasksets.values()]
+        snapshots = [taskset.snapshot for taskset in self.tasksets.values()]
         if snapshots != self._recent_snapshots:
             self._recent.clear()
             self._recent_snapshots = snapshots
@@ -71,18 +71,18 @@ class Catalog:
         return [self.tasksets[name]]
 
     def entry(self, taskset: Taskset, position: int) -> Entry:
-        edition = taskset.edition
-        task = edition.index.task(position)
+        snapshot = taskset.snapshot
+        task = snapshot.index.task(position)
         update = {
             "taskset": taskset.name,
             "image": self._images.get(f"{taskset.name}/{task.id}", task.image),
             "limits": taskset.limits.over(task.limits),
         }
-        return Entry(taskset, edition, position, task.model_copy(update=update))
+        return Entry(taskset, snapshot, position, task.model_copy(update=update))
 
     def entries(self) -> Iterator[Entry]:
         for taskset in self.tasksets.values():
-            yield from (self.entry(taskset, position) for position in range(taskset.edition.index.count))
+            yield from (self.entry(taskset, position) for position in range(taskset.snapshot.index.count))
 
     async def find(self, ref: str) -> Entry:
         await self.refresh()
@@ -110,13 +110,13 @@ class Catalog:
             self.entry(taskset, position).task.ref
             for taskset in self.tasksets.values()
             if entry.task.identity and taskset.format != entry.taskset.format
-            for position in taskset.edition.index.named("identity", entry.task.identity)
+            for position in taskset.snapshot.index.named("identity", entry.task.identity)
         ]
 
     def _called(self, name: str, tasksets: list[Taskset]) -> list[Entry]:
         found = []
         for taskset in tasksets:
-            index = taskset.edition.index
+            index = taskset.snapshot.index
             position = index.position(name)
             positions = index.named("alias", name) if position is None else [position]
             found += [self.entry(taskset, position) for position in positions]
@@ -127,10 +127,10 @@ class Catalog:
         for taskset in tasksets:
             if taskset.load_error:
                 return str(taskset.load_error)
-        failures = [failure for taskset in tasksets for failure in taskset.edition.index.failures]
+        failures = [failure for taskset in tasksets for failure in taskset.snapshot.index.failures]
         for failure in failures:
             if id in (str(failure.position), Path(failure.file).name, Path(failure.file).parent.name):
                 return f"It may be the one that failed to load from {failure.file}: {failure.cause}"
-        example = next((self.entry(t, 0).task.ref for t in tasksets if t.edition.index.count), "NAME/ID")
+        example = next((self.entry(t, 0).task.ref for t in tasksets if t.snapshot.index.count), "NAME/ID")
         unloaded = f" {len(failures)} rows failed to load: see list_tasksets." if failures else ""
         return f"Refs look like {example}; find one with search_tasks or `taskbay tasks`.{unloaded}"

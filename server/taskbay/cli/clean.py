@@ -7,10 +7,11 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
+from taskbay.bay import Bay
 from taskbay.catalog.config import home_folder
 from taskbay.cli.options import AsJson
 from taskbay.cli.output import emit, note
-from taskbay.episodes import cleaning
+from taskbay.episodes.cleaning import Freed
 from taskbay.model import InputError
 
 _NOUNS = {
@@ -43,7 +44,7 @@ async def clean(
         raise InputError("--days takes a number")
     home, status = home_folder(), 0
     note(f"{'Looking at' if dry_run else 'Cleaning'} {home}")
-    parts = cleaning.clean(home, days=days, keep_caches=keep_caches, dry_run=dry_run, sandbox=sandbox)
+    parts = Bay.clean(home, days=days, keep_caches=keep_caches, dry_run=dry_run, sandbox=sandbox)
     async with aclosing(parts):
         async for freed in parts:
             emit({**freed.model_dump(), "dry_run": dry_run}, _line(freed, dry_run), as_json)
@@ -51,7 +52,7 @@ async def clean(
     return status
 
 
-def _line(freed: cleaning.Freed, dry_run: bool) -> str:
+def _line(freed: Freed, dry_run: bool) -> str:
     done = f"{freed.count:,} {'to remove' if dry_run else 'removed'}"
     if freed.bytes:
         done += f" ({decimal(freed.bytes)})"

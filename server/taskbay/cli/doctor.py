@@ -1,15 +1,11 @@
 """`taskbay doctor`."""
 
 from collections import Counter
-from contextlib import suppress
 
 from taskbay.bay import Bay
-from taskbay.catalog.tasksets import Entry
 from taskbay.cli.options import AsJson, Selection, Sources
 from taskbay.cli.output import emit, note, progress
 from taskbay.extras import EXTRAS, missing_extra
-from taskbay.model import InfraError, describe
-from taskbay.sandboxes.providers import local_providers
 
 
 async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False) -> int:
@@ -30,13 +26,8 @@ async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False
 
 
 async def _machine(bay: Bay) -> dict[str, str | None]:
-    """Each sandbox and extra, with its obstacle. A remote sandbox is asked only if it was chosen."""
-    sandboxes: dict[str, str | None] = {}
-    for provider in local_providers(bay.provider.tenant, on_error=sandboxes.__setitem__):
-        sandboxes[provider.name] = await provider.obstacle()
-        await provider.close()
-    if bay.provider.is_remote:
-        sandboxes[bay.provider.name] = await bay.provider.obstacle()
+    """Each sandbox and extra, with its obstacle."""
+    sandboxes = await bay.sandbox_obstacles()
     extras = {f"extra {extra}": missing_extra(extra, *modules) for extra, modules in EXTRAS.items()}
     return {f"sandbox {name}": obstacle for name, obstacle in sandboxes.items()} | extras
 
@@ -46,11 +37,9 @@ async def _tasks(bay: Bay, refs: list[str], as_json: bool) -> int:
     obstacles: Counter[str] = Counter()
     with progress("looking", len(refs)) as advance:
         for ref in refs:
-            image, obstacle = await _needs(bay, bay.catalog.resolve(ref))
+            image, obstacle = await bay.task_needs(ref)
             if image and image not in present:
-                present[image] = False
-                with suppress(InfraError):
-                    present[image] = await bay.provider.has_image(image)
+                present[image] = await bay.has_image(image)
             if obstacle:
                 obstacles[obstacle] += 1
             if as_json:
@@ -65,14 +54,3 @@ async def _tasks(bay: Bay, refs: list[str], as_json: bool) -> int:
             emit({}, f"missing image: {image}", as_json)
     note(f"{len(refs) - obstacles.total()} of {len(refs)} tasks can run; {len(missing)} images are missing")
     return int(bool(obstacles or missing))
-
-
-async def _needs(bay: Bay, entry: Entry) -> tuple[str | None, str | None]:
-    """The task's image, and why it cannot run."""
-    if entry.task.unrunnable:
-        return entry.task.image, entry.task.unrunnable
-    try:
-        task = await entry.completed()
-        return task.image, task.unrunnable or await entry.adapter.obstacle(task, bay.provider)
-    except Exception as error:
-        return entry.task.image, describe(error)

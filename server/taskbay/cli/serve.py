@@ -121,7 +121,7 @@ async def _serve_http(
                 emit(ready, "", as_json)
             else:
                 note("\n".join(greeting))
-            log.info("serving", extra={"facts": {"url": ready["url"], "server": bay.provider.tenant.server}})
+            log.info("serving", extra={"facts": {"url": ready["url"], "server": bay.server_id}})
             await anyio.sleep_forever()
     return 0
 

@@ -11,7 +11,7 @@ import anyio
 
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, Session, Source
 from taskbay.adapters.patch_session import PatchSession
-from taskbay.adapters.rows import RowFile, peek_rows, read_rows
+from taskbay.adapters.rows import RowFile, peek_rows, read_rows, require_same_row
 from taskbay.adapters.swe import sources, wording
 from taskbay.adapters.swe.export import export_task, gold_command
 from taskbay.adapters.swe.families import FAMILIES
@@ -214,8 +214,8 @@ class SweAdapter(Adapter[SweKey]):
         file = str(task.locator["file"])
         rows = self._rows.setdefault(file, RowFile(Path(file)))
         instance = read_record(rows[int(str(task.locator["position"]))], self._family).instance
-        if (instance.instance_id, instance.statement()) != (task.id, task.brief):
-            raise InfraError(f"{file} has changed since {task.ref} was read from it")
+        found = (instance.instance_id, instance.statement())
+        require_same_row(task, file, indexed=(task.id, task.brief), found=found)
         return instance
 
     def _spec(self, task: Task, instance: Instance, *, grading: bool = False) -> SandboxSpec:

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 EXTRAS = {
     "swe": ("swebench",),
-    "mimo": ("openai", "openpyxl", "PIL", "playwright", "pypdf", "docx", "pptx"),
+    "mimo": ("openpyxl", "PIL", "playwright", "pypdf", "docx", "pptx"),
     "hub": ("huggingface_hub",),
     "run": ("httpx2",),
     "ray": ("ray",),

@@ -7,6 +7,7 @@ import pytest
 from taskbay.adapters import harbor, mimo, sql, swe
 from taskbay.adapters.base import Options, Source
 from taskbay.adapters.contract import AdapterContract
+from taskbay.adapters.mimo.webdev.rubric import DIMENSIONS
 from taskbay.model import InfraError, Scored
 from tests.harbor.tasks import ANSWERED, write_steps, write_task
 from tests.sql.support import make_source, row
@@ -15,6 +16,7 @@ from tests.support import mimo as made_up
 from tests.support import swe as swe_rows
 from tests.support.judge import fake_judge, text_of
 from tests.support.mimo_image import mimo_image
+from tests.support.mimo_play import require_browser
 from tests.support.toy import Toy, write_toy
 
 pytestmark = pytest.mark.timeout(900)
@@ -79,7 +81,7 @@ class Harbor(BuiltIn):
 class TestHarborShared(Harbor):
     @pytest.fixture
     def source(self, tmp_path, base_image):
-        return write_task(tmp_path / "task")
+        return write_task(tmp_path / "task", {"environment/notes.txt": "Think of 6 times 7."})
 
 
 class TestHarborSeparate(Harbor):
@@ -158,7 +160,6 @@ class TestMimoWorkplace(Mimo):
 
     @pytest.fixture
     def source(self, tmp_path):
-        machine.require_module("openai")
         with fake_judge(lambda request: {"score": int("seventy-five" in text_of(request))}) as judge:
             self.options = judge.options
             yield self.release(tmp_path, self.folder_image(tmp_path), general=[made_up.workplace_row()])
@@ -170,12 +171,9 @@ class TestMimoWebdev(Mimo):
 
     @pytest.fixture
     def source(self, tmp_path, monkeypatch):
-        from taskbay.adapters.mimo import webdev
-
-        machine.require_module("playwright")
-        machine.require(webdev.browser.program(webdev.WebdevOptions()), "Chromium")
+        require_browser()
         monkeypatch.setattr("taskbay.adapters.mimo.webdev.render.PACE", 0)
-        with fake_judge({**dict.fromkeys(webdev.DIMENSIONS, 0.6), "reason": "plain"}) as judge:
+        with fake_judge({**dict.fromkeys(DIMENSIONS, 0.6), "reason": "plain"}) as judge:
             self.options = judge.options
             yield self.release(tmp_path, self.folder_image(tmp_path), webdev=[made_up.webdev_row()])
 

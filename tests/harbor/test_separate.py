@@ -5,8 +5,6 @@ import tarfile
 
 import pytest
 
-from taskbay.adapters.contract import AdapterContract
-from taskbay.adapters.harbor import ADAPTER
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.reward_script.verifier import Verifier
 from tests.harbor.tasks import (
@@ -101,13 +99,3 @@ async def test_a_failed_verifier_build_is_unscored_and_can_be_graded_again(root)
         assert "SECRET-WORD" not in view.reason
         (root / "tests/Dockerfile").unlink()
         assert (await bay.regrade(view.episode)).reward == 1
-
-
-class TestContract(AdapterContract):
-    adapter_type = ADAPTER
-    secrets = ("grep -qx 42",)
-    sandbox = "docker"
-
-    @pytest.fixture
-    def source(self, root):
-        return write_task(root, {"environment/notes.txt": "Think of 6 times 7."})

@@ -1,4 +1,4 @@
-"""What was written against release 1b91218 keeps working. The other files here are that release's, unchanged."""
+"""What was written against release 1b91218 keeps working. The other files here come from that release."""
 
 import inspect
 import json

@@ -1,5 +1,6 @@
 """Tells what a submission did from what a busy machine did to it: processor time and disk space."""
 
+import random
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -55,7 +56,8 @@ class _CpuWatch:
 
     async def keep_sampling(self) -> None:
         while True:
-            await anyio.sleep(self._pause)
+            # At random, so that no program can be busy just while it is being watched.
+            await anyio.sleep(random.uniform(self._pause / 2, self._pause))
             with suppress(TaskbayError):
                 use = await self._sandbox.cpu_use()
                 if use is None or (now := anyio.current_time()) > self._deadline:

@@ -15,7 +15,7 @@ import anyio
 from benchmarks.client import expect
 from benchmarks.measure import Row, interleave
 from taskbay.bay import Bay
-from taskbay.runs import grading
+from taskbay.runs import batches
 from tests.support import machine
 
 _SPIDER = {"spider-*": "spider/dev.json"}
@@ -74,10 +74,10 @@ def _read(verdicts: str, file: Path) -> Iterator[_Prediction]:
 async def _grade(files: list[Path], predictions: list[_Prediction], scratch: Path) -> float:
     lines, official = scratch / "predictions.jsonl", [each.correct for each in predictions]
     lines.write_text("".join(json.dumps({"task": p.task, "answer": p.answer}) + "\n" for p in predictions))
-    grades: list[grading.Grade] = []
+    grades: list[batches.Grade] = []
     async with Bay.open(*files, home=scratch / "home") as bay:
         started = _cpu_seconds()
-        await grading.grade_answers(bay, grading.read_answers(bay, lines), 4, grades.append)
+        await batches.grade_answers(bay, bay.read_answers(lines), 4, grades.append)
     seconds = _cpu_seconds() - started  # Workers count only once they have ended.
     expect([grade.reward for grade in grades] == official, "rewards that differ from the official verdicts")
     return seconds

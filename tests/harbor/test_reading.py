@@ -8,7 +8,7 @@ import pytest
 from taskbay import demo
 from taskbay.bay import Bay
 from taskbay.model import InputError
-from taskbay.runs.export import export_task
+from taskbay.runs.batches import export_task
 from tests.harbor.tasks import dockerfile, serve, write_task
 
 pytestmark = pytest.mark.usefixtures("no_engine")

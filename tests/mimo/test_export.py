@@ -7,7 +7,7 @@ import pytest
 import tomli_w
 
 from taskbay.bay import Bay
-from taskbay.runs.export import export_task
+from taskbay.runs.batches import export_task
 from tests.support import machine, mimo
 from tests.support.judge import fake_judge, text_of
 from tests.support.mimo import CODE, CYBER, MUSIC, TERMINAL, WEBDEV, WORKPLACE

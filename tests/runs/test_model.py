@@ -1,6 +1,9 @@
 import gzip
 import json
 import socket
+import threading
+import time
+from contextlib import suppress
 
 import pytest
 from pydantic import Field
@@ -159,7 +162,7 @@ def test_time_that_a_failing_endpoint_used_up_is_not_the_models_zero(
     server, tmp_path, skip_minutes, monkeypatch, script, reward
 ):
     """A script gives each reply, and the minutes that it takes."""
-    monkeypatch.setattr("taskbay.runs.rollouts.attempt.MAX_FAILURES_IN_A_ROW", 1)
+    monkeypatch.setattr("taskbay.runs.rollouts.run.MAX_FAILURES_IN_A_ROW", 1)
     server.replies = [lambda _, step=step: skip_minutes(step[0]) or step[1] for step in script]
     result = run(server, "--timeout-minutes", 20, source=write_toy(tmp_path, {"systems": {"crm": ["find"]}}))
     (outcome,) = lines(result)
@@ -198,6 +201,37 @@ def test_an_answer_is_read_only_up_to_a_size(server, monkeypatch, status, reason
     server.replies = [Raw(status, body, headers)]
     outcome = play(server)
     assert (outcome["reward"], reason in outcome["reason"], len(server.requests)) == (None, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [(["--request-timeout-seconds", 60], "failed 5 times"), (["--timeout-minutes", 20], "limit of 20 minutes")],
+)
+def test_an_answer_that_trickles_for_ever_is_unscored(skip_minutes, limit, reason):
+    """A byte comes every ten seconds on the run's clock, so no single read is ever slow."""
+
+    def trickle(listener):
+        with suppress(OSError):
+            while True:
+                with listener.accept()[0] as connection, suppress(OSError):
+                    connection.recv(2**16)
+                    connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                    while True:
+                        connection.sendall(b" ")
+                        time.sleep(0.002)
+                        with suppress(RuntimeError):  # The run is over, and its loop is closed.
+                            skip_minutes(1 / 6)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        sender = threading.Thread(target=trickle, args=(listener,), daemon=True)
+        sender.start()
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        result = cli("run", SQL, "--model", "m", "--base-url", url, "--limit", 1, "--json", *limit)
+        listener.shutdown(socket.SHUT_RDWR)
+        sender.join()
+    (outcome,) = lines(result)
+    assert (result.exit_code, outcome["reward"]) == (1, None)
+    assert reason in outcome["reason"]
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskbay.runs.rollouts.tags import bare_query, final_answer, tags
+from taskbay.runs.rollouts.text import bare_query, final_answer, tags
 from tests.support.judge import completion, text_of
 from tests.support.runs import GOLD, play
 from tests.support.toy import write_toy

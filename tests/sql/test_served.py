@@ -3,7 +3,7 @@ import pytest
 from taskbay import demo
 from taskbay.bay import Bay
 from taskbay.model import ToolError
-from taskbay.runs.export import export_task
+from taskbay.runs.batches import export_task
 from tests.sql.support import make_source, row
 from tests.support.leaks import assert_no_leak
 

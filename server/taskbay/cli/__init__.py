@@ -1,19 +1,33 @@
-"""The `taskbay` command. Each subcommand is the function of the same name in the module of that name."""
+"""The `taskbay` command."""
 
 import gc
 import io
 import sys
+from collections.abc import Iterable
 from importlib import import_module
 
 import typer
 
 from taskbay.cli.command import as_command
 
-COMMANDS = ("demo", "serve", "tasks", "show", "grade", "check", "run", "report", "export", "doctor", "clean")
+COMMANDS = {
+    "demo": "demo",
+    "serve": "serve",
+    "tasks": "lookup",
+    "show": "lookup",
+    "grade": "batches",
+    "check": "batches",
+    "run": "run",
+    "report": "report",
+    "export": "batches",
+    "doctor": "machine",
+    "clean": "machine",
+}
+"""The module that has the function of each name."""
 _OBJECTS_BETWEEN_COLLECTIONS = 10_000
 
 
-def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -24,7 +38,7 @@ def build_app(names: tuple[str, ...] = COMMANDS) -> typer.Typer:
     )
     app.callback()(_taskbay)
     for name in names:
-        app.command(name)(as_command(getattr(import_module(f"taskbay.cli.{name}"), name)))
+        app.command(name)(as_command(getattr(import_module(f"taskbay.cli.{COMMANDS[name]}"), name)))
     return app
 
 

@@ -45,12 +45,11 @@ async def demo(
                 console.print(f"\n{taskset} is skipped: {obstacle}", style="yellow")
                 continue
             for play in plays:
-                outcome = await player.play(f"{taskset}/{play['task']}", play["about"], play["calls"])
+                task = f"{taskset}/{play['task']}"
+                outcome = await player.play(task, play["about"], play["calls"])
                 surprises += outcome["reward"] != play["reward"]
                 if as_json:
-                    emit(
-                        {"task": f"{taskset}/{play['task']}", "about": play["about"], **outcome}, "", as_json
-                    )
+                    emit({"task": task, "about": play["about"], **outcome}, "", as_json)
     console.print()
     if surprises:
         console.print(f"{surprises} plays did not earn the reward that they should.", style="bold red")
@@ -89,10 +88,8 @@ class _Player:
         state = await self._ask("submit", episode=episode, **calls[-1]["arguments"])
         while state["status"] in ("starting", "grading"):
             state = await self._ask("get_episode", episode=episode, wait_seconds=45)
-        reward = Text(
-            f"    reward {reward_text(state['reward'])}", "bold green" if state["reward"] else "bold red"
-        )
-        self._console.print(reward, state["reason"] or "")
+        style = "bold green" if state["reward"] else "bold red"
+        self._console.print(Text(f"    reward {reward_text(state['reward'])}", style), state["reason"] or "")
         return {name: state[name] for name in ("episode", "reward", "reason", "info")}
 
     async def _ask(self, tool: str, **arguments: Any) -> dict[str, Any]:

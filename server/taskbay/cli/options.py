@@ -12,7 +12,6 @@ from typer import Argument, Option
 
 from taskbay.bay import Bay
 from taskbay.model import InputError
-from taskbay.sandboxes.providers import NAMES
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +36,14 @@ class Sources:
     ] = None
     only: Annotated[Path | None, Option(help="Keep only the tasks listed in this file (see `check`).")] = None
     sandbox: Annotated[
-        str | None, Option(metavar="|".join(NAMES), help="Where tasks run. `local` has no isolation.")
+        str | None,
+        Option(metavar="NAME", help="auto, docker, bubblewrap, ray, local (no isolation) or a plug-in."),
     ] = None
     image: Annotated[list[str] | None, Option(metavar="REF=IMAGE", help="Replace a task's image.")] = None
 
     @asynccontextmanager
-    async def open(self, *, quiet: bool = False, **settings: Any) -> AsyncIterator[Bay]:
-        """Rows that failed to load are told on stderr; only the first few if `quiet`."""
+    async def open(self, *, failures_shown: int | None = 5, **settings: Any) -> AsyncIterator[Bay]:
+        """Rows that failed to load are told on stderr: so many of each task set, or all for None."""
         options = _nested(pairs(self.option, "--option", "KEY=VALUE"))
         async with Bay.open(
             *self.sources or (),
@@ -54,7 +54,7 @@ class Sources:
             images=dict(pairs(self.image, "--image", "REF=IMAGE")),
             **settings,
         ) as bay:
-            _report_failures(bay, 5 if quiet else None)
+            _report_failures(bay, failures_shown)
             yield bay
 
 

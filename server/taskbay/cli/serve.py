@@ -3,8 +3,11 @@
 import json
 import logging
 import os
+import re
 import secrets
-from typing import Annotated, Any, Literal
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import anyio
 from typer import Option
@@ -22,24 +25,30 @@ from taskbay.surfaces.stdio import Stdio
 
 log = logging.getLogger(__name__)
 _DEFAULTS = Capacity()
+Opening = AbstractAsyncContextManager[Bay]
+
+
+@dataclass(frozen=True)
+class Room:
+    max_sandboxes: Annotated[int, Option(min=1, help="Episodes that hold sandboxes at once.")] = (
+        _DEFAULTS.max_sandboxes
+    )
+    max_queued: Annotated[int, Option(min=0, help="Starts that may wait for one.")] = _DEFAULTS.max_queued
+    idle_minutes: Annotated[
+        float, Option(min=0, help="When an idle episode with no time limit expires. 0 is never.")
+    ] = _DEFAULTS.idle_minutes
+    warm: Annotated[int, Option(min=0, help="Sandboxes kept ready for each task in use.")] = 0
 
 
 async def serve(
     sources: Sources,
+    room: Room,
     http: Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve HTTP. Port 0 is any.")] = None,
     task: Annotated[str | None, Option(metavar="REF", help="Serve the agent's view of one episode.")] = None,
     no_auth: Annotated[bool, Option("--no-auth", help="Ask no operator token. Loopback only.")] = False,
     allow_host: Annotated[
         list[str] | None, Option(metavar="NAME", help="Also answer to this host name. Repeatable.")
     ] = None,
-    max_sandboxes: Annotated[
-        int, Option(min=1, help="Episodes that hold sandboxes at once.")
-    ] = _DEFAULTS.max_sandboxes,
-    max_queued: Annotated[int, Option(min=0, help="Starts that may wait for one.")] = _DEFAULTS.max_queued,
-    idle_minutes: Annotated[
-        float, Option(min=0, help="When an idle episode with no time limit expires. 0 is never.")
-    ] = _DEFAULTS.idle_minutes,
-    warm: Annotated[int, Option(min=0, help="Sandboxes kept ready for each task in use.")] = 0,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         Option(help="Of the JSON log on stderr. `info` has a line for each episode."),
@@ -50,29 +59,19 @@ async def serve(
 
     Example: taskbay serve bird=./bird/dev --http 8000
     """
-    room = {
-        "max_sandboxes": max_sandboxes,
-        "max_queued": max_queued,
-        "idle_minutes": idle_minutes,
-        "warm": warm,
-    }
+    opening = sources.open(**vars(room))
     if http is not None:
-        chosen = _chosen_token()
-        token: str | None = chosen or secrets.token_urlsafe(24)
-        if no_auth:
-            token = None
-        with json_logs(log_level, filter(None, [chosen, token])):
-            return await _serve_http(sources, room, http, task, token, not chosen, allow_host or [], as_json)
+        return await _serve_http(opening, http, task, no_auth, allow_host or [], log_level, as_json)
     if no_auth or allow_host:
         raise InputError("--no-auth and --allow-host go with --http")
     # With --task it is the agent that reads stderr, so it gets no news of other episodes.
     with json_logs("warning" if task and log_level != "error" else log_level):
-        return await _serve_stdio(sources, room, task)
+        return await _serve_stdio(opening, task)
 
 
-async def _serve_stdio(sources: Sources, room: dict[str, Any], task: str | None) -> int:
+async def _serve_stdio(opening: Opening, task: str | None) -> int:
     stdio = Stdio()
-    async with sources.open(quiet=True, **room) as bay:
+    async with opening as bay:
         if task is None:
             await stdio.serve(operator_server(bay))
             return 0
@@ -85,13 +84,12 @@ async def _serve_stdio(sources: Sources, room: dict[str, Any], task: str | None)
 
 
 async def _serve_http(
-    sources: Sources,
-    room: dict[str, Any],
+    opening: Opening,
     address: str,
     task: str | None,
-    token: str | None,
-    tells_token: bool,
-    allowed_hosts: list[str],
+    no_auth: bool,
+    hosts: list[str],
+    level: str,
     as_json: bool,
 ) -> int:
     from taskbay.surfaces import http
@@ -100,14 +98,13 @@ async def _serve_http(
     host = host.strip("[]") or "127.0.0.1"
     if not port.isdecimal():
         raise InputError(f"--http takes [HOST:]PORT, such as 8000 or 0.0.0.0:8000, and not {address!r}")
-    access = Access(host, token, allowed_hosts)
-    with http.listen(host, int(port)) as listener:
-        async with (
-            sources.open(quiet=True, **room) as bay,
-            http.serving(bay, listener, access, prompt_tool=True) as base,
-        ):
+    chosen = _chosen_token()
+    token = None if no_auth else chosen or secrets.token_urlsafe(24)
+    access = Access(host, token, hosts)
+    with json_logs(level, filter(None, [chosen, token])), http.listen(host, int(port)) as listener:
+        async with opening as bay, http.serving(bay, listener, access, prompt_tool=True) as base:
             url = base + http.OPERATOR_PATH
-            told = token if tells_token else None
+            told = None if chosen else token
             ready = {"url": url, "token": told}
             explorer = f"{base}/?token={told}" if told else f"{base}/"
             config = _client_config(url, "${TASKBAY_TOKEN}" if token and not told else told)
@@ -129,9 +126,7 @@ async def _serve_http(
 def _chosen_token() -> str | None:
     # Taken out of the environment, so that no process that we start inherits it.
     token = os.environ.pop("TASKBAY_TOKEN", None)
-    if token is not None and not (
-        token.isascii() and token.isprintable() and token and token == token.strip()
-    ):
+    if token is not None and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", token):
         raise InputError("TASKBAY_TOKEN must be printable ASCII, not empty, with no space at either end")
     return token
 

@@ -15,10 +15,9 @@ from taskbay.bay import Bay
 from taskbay.catalog.config import home_folder
 from taskbay.episodes.views import EpisodeView
 from taskbay.model import InputError, JsonObject, TaskbayError
-from taskbay.runs.reports.rows import full_info
+from taskbay.runs.reports.transcripts import full_info
 from taskbay.runs.rollouts import text
 from taskbay.runs.rollouts.settings import Settings
-from taskbay.runs.rollouts.tags import restore_closing_tag
 from taskbay.training import service
 
 log = logging.getLogger(__name__)
@@ -125,7 +124,7 @@ class TextEnv:
         if not isinstance(reply, str):
             raise InputError(f"a reply must be text, not {type(reply).__name__}")
         if trimmed:
-            reply = restore_closing_tag(reply, ["</action>", "</answer>"])
+            reply = text.restore_closing_tag(reply, ["</action>", "</answer>"])
         self._dialogue = dialogue = self._gym.call(_step, self._dialogue, reply)
         view = dialogue.view
         self.messages.append({"role": "assistant", "content": reply})
@@ -180,16 +179,16 @@ class TextEnv:
 async def _start(bay: Bay, task: str, limits: Settings) -> tuple[text.Dialogue, list[JsonObject]]:
     card = await bay.get_task(task)
     settings = limits.for_task(card, "text", default_minutes=0)
-    turns = settings.max_steps or 0
     load = bay.load()
     if card.needs_sandbox and load.sandboxes == load.max_sandboxes and not load.queued:
         # A trainer that resets all its environments before it steps any would wait in silence.
         log.warning("reset waits for one of the %d open episodes to end: see max_sandboxes", load.sandboxes)
     view = await bay.start_episode(task, 0, settings.timeout_minutes, settings.auto_submit)
+    dialogue = text.Dialogue(view, settings.max_steps or 0)
     try:
-        return text.Dialogue(view, turns), text.opening(bay, view, turns)
+        return dialogue, text.opening(bay, dialogue)
     except InputError:
-        await _drop(bay, text.Dialogue(view, turns))
+        await _drop(bay, dialogue)
         raise
 
 
@@ -221,9 +220,8 @@ async def _own_dialogue(bay: Bay, dialogue: text.Dialogue) -> text.Dialogue:
     if dialogue.turns:
         raise InputError("a copy of this environment has gone on with its episode: call reset")
     task, limits = dialogue.view.task, dialogue.view.limits
-    return replace(
-        dialogue, view=await bay.start_episode(task, 0, limits.timeout_minutes, limits.auto_submit)
-    )
+    view = await bay.start_episode(task, 0, limits.timeout_minutes, limits.auto_submit)
+    return replace(dialogue, view=view)
 
 
 async def _is_taken(bay: Bay, dialogue: text.Dialogue) -> bool:

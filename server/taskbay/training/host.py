@@ -14,11 +14,9 @@ from typing import IO
 
 import anyio
 from anyio.abc import SocketStream
-from anyio.streams.buffered import BufferedByteReceiveStream
 
 from taskbay.bay import Bay
 from taskbay.model import InfraError, TaskbayError, describe
-from taskbay.training.service import HEADER, frame, read_frame
 
 
 async def _host(opening: bytes, ready: IO[bytes]) -> None:
@@ -35,26 +33,25 @@ async def _host(opening: bytes, ready: IO[bytes]) -> None:
                     Bay.open(*settings.pop("sources"), **settings) as bay,
                     await anyio.create_unix_listener(address, backlog=4096) as listener,
                 ):
-                    ready.write(frame(str(address)))
+                    pickle.dump(str(address), ready)
                     await listener.serve(partial(_answer, bay))
             except TaskbayError as error:
-                ready.write(frame(error))
+                pickle.dump(error, ready)
                 group.cancel_scope.cancel()
 
 
 async def _answer(bay: Bay, stream: SocketStream) -> None:
-    incoming = BufferedByteReceiveStream(stream)
-    with suppress(anyio.IncompleteRead, anyio.BrokenResourceError):
+    with suppress(anyio.BrokenResourceError):
         async with stream:
-            while True:
-                (size,) = HEADER.unpack(await incoming.receive_exactly(HEADER.size))
-                request = await incoming.receive_exactly(size)
-                try:
-                    function, arguments, keywords = pickle.loads(request)
-                    reply = frame(await function(bay, *arguments, **keywords))
-                except Exception as error:
-                    reply = frame(error if isinstance(error, TaskbayError) else InfraError(describe(error)))
-                await stream.send(reply)
+            request = b"".join([chunk async for chunk in stream])
+            try:
+                function, arguments, keywords = pickle.loads(request)
+                reply = pickle.dumps(await function(bay, *arguments, **keywords))
+            except TaskbayError as error:
+                reply = pickle.dumps(error)
+            except Exception as error:
+                reply = pickle.dumps(InfraError(describe(error)))
+            await stream.send(reply)
 
 
 async def _end_with_owner(scope: anyio.CancelScope) -> None:
@@ -71,5 +68,5 @@ async def _end_on_signal(scope: anyio.CancelScope) -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="taskbay: %(message)s", level=logging.WARNING)
     with os.fdopen(os.dup(1), "wb", buffering=0) as pipe:
-        os.dup2(2, 1)  # A stray print must not be taken for a frame.
-        anyio.run(_host, read_frame(sys.stdin.buffer), pipe)
+        os.dup2(2, 1)  # A stray print must not be taken for a reply.
+        anyio.run(_host, sys.stdin.buffer.readline(), pipe)

@@ -9,7 +9,7 @@ from typing import Any
 from taskbay.bay import Bay
 from taskbay.episodes.tools import MAX_TEXT_CHARACTERS
 from taskbay.model import InputError
-from taskbay.runs.rollouts.tags import final_answer
+from taskbay.runs.rollouts.text import final_answer
 from taskbay.training.gym import Gym
 
 _TINY = 1e-6

@@ -7,7 +7,6 @@ import atexit
 import os
 import pickle
 import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -16,22 +15,8 @@ from typing import IO, Any
 
 from taskbay.model import InfraError
 
-HEADER = struct.Struct("!Q")
-
-
-def frame(value: object) -> bytes:
-    data = pickle.dumps(value)
-    return HEADER.pack(len(data)) + data
-
-
-def read_frame(stream: IO[bytes]) -> Any:
-    """Raises `EOFError` if the other side is gone."""
-    header = stream.read(HEADER.size)
-    if len(header) == HEADER.size:
-        (size,) = HEADER.unpack(header)
-        if len(data := stream.read(size)) == size:
-            return pickle.loads(data)
-    raise EOFError
+_GONE = (EOFError, pickle.UnpicklingError, ConnectionError, FileNotFoundError)
+"""The ways in which a call finds that the process has ended."""
 
 
 class Service:
@@ -45,45 +30,28 @@ class Service:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is the trainer's to act on.
         )
-        self.idle: list[socket.socket] = []
         try:
             assert self._process.stdin and self._process.stdout
             with self._process.stdout as replies:
-                self._process.stdin.write(frame(opening))
+                self._process.stdin.write(opening + b"\n")
                 self._process.stdin.flush()
-                self._address: str = _result(read_frame(replies))
+                self._address: str = _receive(replies)
         except BaseException as error:
             self.stop()
-            if isinstance(error, EOFError | BrokenPipeError):
+            if isinstance(error, _GONE):
                 raise InfraError("taskbay's process did not start: its error is on stderr") from None
             raise
 
     def ask(self, request: bytes) -> Any:
-        """Raises `EOFError` or `ConnectionError` if the process is gone."""
-        try:
-            connection = self.idle.pop()
-        except IndexError:
-            connection = socket.socket(socket.AF_UNIX)
-            if connection.connect_ex(self._address):
-                connection.close()
-                raise EOFError from None
-        try:
+        """Each call has its own connection, so no thread, fork or interrupted call gets another's reply."""
+        with socket.socket(socket.AF_UNIX) as connection, connection.makefile("rb") as replies:
+            connection.connect(self._address)
             connection.sendall(request)
-            with connection.makefile("rb") as stream:
-                reply = read_frame(stream)
-        except BaseException:
-            connection.close()  # After an interruption, its reply would be taken for the next call's.
-            raise
-        self.idle.append(connection)
-        return reply
-
-    def hang_up(self) -> None:
-        while self.idle:
-            self.idle.pop().close()
+            connection.shutdown(socket.SHUT_WR)
+            return _receive(replies)
 
     def stop(self) -> None:
         """A fork only lets go."""
-        self.hang_up()
         if self._owner == os.getpid():
             self._process.terminate()
             self._process.wait()
@@ -100,17 +68,16 @@ fork_count = 0
 
 def call(opening: bytes, request: object) -> Any:
     """`opening` holds the arguments of `Bay.open`. All calls with the same ones share one process."""
-    service = connect(opening)
+    service, data = connect(opening), pickle.dumps(request)
     try:
-        reply = service.ask(frame(request))
-    except (EOFError, ConnectionError):
+        return service.ask(data)
+    except _GONE:
         with _starting:
             if _services.get(opening) is service:
                 _services.pop(opening).stop()
         raise InfraError(
             "taskbay's process has ended, with its episodes. The next call starts another"
         ) from None
-    return _result(reply)
 
 
 def connect(opening: bytes) -> Service:
@@ -131,7 +98,8 @@ def stop(opening: bytes) -> None:
         service.stop()
 
 
-def _result(reply: object) -> Any:
+def _receive(replies: IO[bytes]) -> Any:
+    reply = pickle.load(replies)
     if isinstance(reply, Exception):
         raise reply
     return reply
@@ -146,8 +114,6 @@ def _stop_all() -> None:
 def _after_fork() -> None:
     global _starting
     _starting = threading.RLock()
-    for service in _services.values():
-        service.hang_up()
 
 
 def _count_fork() -> None:

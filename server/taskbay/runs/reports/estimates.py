@@ -1,16 +1,12 @@
 """95% intervals and pass@k. Samples of one task are alike, so the task is the unit throughout."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from statistics import NormalDist, fmean
 
 Interval = tuple[float, float]
 _Z = NormalDist().inv_cdf(0.975)
 _T_OF_FEW = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706)
-
-
-def task_means(tasks: Iterable[Sequence[float]]) -> list[float]:
-    return [math.fsum(rewards) / len(rewards) for rewards in tasks]
 
 
 def mean_interval(tasks: Sequence[Sequence[float]]) -> Interval | None:
@@ -19,7 +15,7 @@ def mean_interval(tasks: Sequence[Sequence[float]]) -> Interval | None:
     Rewards of 0 and 1 get Wilson's interval, which holds up near both ends, at the number of independent
     trials that would vary as much as the tasks' means do (after Korn and Graubard). Others get Student's.
     """
-    means = task_means(tasks)
+    means = list(map(fmean, tasks))
     values = {reward for rewards in tasks for reward in rewards}
     if not values or values - {0, 1}:
         interval = student_interval(means)

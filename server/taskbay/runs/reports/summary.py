@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from taskbay.episodes.views import LOST, EpisodeSummary, Result
 from taskbay.model import Frozen
-from taskbay.runs.check import FULL_REWARD
-from taskbay.runs.reports.estimates import Interval, mean_interval, pass_at, student_interval, task_means
+from taskbay.runs.batches import FULL_REWARD
+from taskbay.runs.reports.estimates import Interval, mean_interval, pass_at, student_interval
 
 EpisodeT = TypeVar("EpisodeT", EpisodeSummary, Result)
 _USUAL_KS = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256)
@@ -115,7 +115,7 @@ def _summary(counted: Sequence[Result], unfinished: int) -> Summary:
         tasks=len({result.task for result in counted}),
         scored=sum(map(len, tasks)),
         unscored=reasons.total(),
-        mean=fmean(task_means(tasks)) if tasks else None,
+        mean=fmean(map(fmean, tasks)) if tasks else None,
         interval=mean_interval(tasks),
         pass_at=_pass_rates(tasks),
         unscored_reasons=dict(reasons.most_common()),

@@ -1,16 +1,42 @@
-"""An episode as chat messages, whoever played it."""
+"""One episode as plain data, whoever played it: the row of its outcome, and its chat messages."""
 
 import json
 from typing import Any
 
 from taskbay.episodes.records import Records
 from taskbay.episodes.tools import agent_tools
-from taskbay.episodes.views import EpisodeView
-from taskbay.model import ToolSpec
+from taskbay.episodes.views import EpisodeSummary, EpisodeView
+from taskbay.model import JsonObject, ToolSpec
 
 TRANSCRIPT = "transcript.json"
 Transcript = dict[str, list[dict[str, Any]]]
 """`messages` and `tools` in OpenAI's form, and under `replies` the facts of each assistant message."""
+
+
+def result_row(episode: EpisodeSummary) -> JsonObject:
+    """What `taskbay grade` prints, and what tells this episode from the task's others."""
+    return {
+        "task": episode.task,
+        "reward": episode.reward,
+        "reason": episode.reason,
+        "info": full_info(episode),
+        "sample": episode.sample,
+        "episode": episode.episode,
+        "run": episode.run,
+        "steps": episode.step_count,
+        **{name: episode.notes.get(name) for name in ("prompt_tokens", "completion_tokens", "exposed")},
+    }
+
+
+def full_info(episode: EpisodeSummary) -> JsonObject:
+    """The grader's `info` and, under the text protocol, what only the harness can count."""
+    if "env_rounds" not in episode.notes:
+        return episode.info
+    return {**episode.info, "env_rounds": episode.notes["env_rounds"], "final_reward": episode.reward}
+
+
+def without_none(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def first_messages(system: str | None, prompt: str) -> list[dict[str, Any]]:

@@ -13,7 +13,6 @@ from pathlib import Path
 from taskbay.bay import Bay
 from taskbay.catalog.config import CONFIG_NAME
 from taskbay.model import InfraError, InputError
-from taskbay.runs.rollouts.command import Command
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/nix/store")
 _ISOLATION = (
@@ -33,13 +32,16 @@ class Confinement:
     """Folders of source files that the program can read, since it needs something in them."""
 
 
-def confine(bay: Bay, command: Command, shown: Sequence[Path]) -> Confinement:
-    """Tried at once, since later its failure could not be told from the agent's own. It blocks meanwhile."""
+def confine(bay: Bay, files: Sequence[Path], script: Path, shown: Sequence[Path]) -> Confinement:
+    """`files` and `script` are a `Command`'s. Tried at once, since later its failure would seem the
+    agent's own. It blocks meanwhile."""
     secrets, neighbourhoods = _secrets(bay)
-    for path in (command.files[0], command.script, *shown):
+    for path in (files[0], script, *shown):
         if _is_within(path.resolve(), secrets):
             raise InputError(f"{path} lies in a source or the state folder, which the agent must not see")
-    wanted = [*_system(), *_installation(command.files[0]), *command.files, *shown]
+    # Beside the system, a program needs the links to it, its prefix and its interpreter's.
+    installation = [_prefix(link) for path in (files[0], *_interpreter(files[0])) for link in _links(path)]
+    wanted = [*_system(), *installation, *files, *shown]
     needed = [real for path in wanted if not _is_within(real := path.resolve(), secrets)]
     in_use = {folder for folder in neighbourhoods if any(path.is_relative_to(folder) for path in needed)}
     wrapper = _wrapper(wanted, _outermost({*secrets, *neighbourhoods} - in_use))
@@ -73,12 +75,6 @@ def _secrets(bay: Bay) -> tuple[list[Path], set[Path]]:
 
 def _system() -> list[Path]:
     return [*map(Path, _SYSTEM), *_links(Path("/etc/resolv.conf"))]
-
-
-def _installation(program: Path) -> list[Path]:
-    """What a program needs beside the system: the links to it, its prefix and its interpreter's."""
-    programs = [program, *_interpreter(program)]
-    return [_prefix(link) for path in programs for link in _links(path)]
 
 
 def _wrapper(shown: Iterable[Path], hidden: Sequence[Path]) -> list[str]:

@@ -20,6 +20,10 @@ MAX_REPLY_BYTES = 128 * 2**20
 """Once unpacked. A long reply with 20 alternatives to each token takes about half of it."""
 _MAX_ERROR_BYTES = 2**20
 _MAX_PAUSE_SECONDS = 60
+_JSON = {"Content-Type": "application/json"}
+# Fields that a server may refuse, with what it then says. OpenAI's reasoning models want the first under
+# another name, and only some servers know the second.
+_REFUSABLE = {"max_tokens": "max_completion_tokens", "return_token_ids": "return_token_ids"}
 _TRANSIENT = (408, 409, 425, 429)
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|maximum model length|(prompt|input) is too long|above_max_length"
@@ -34,12 +38,8 @@ _MALFORMED = re.compile(
 _FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
 
 
-class EndpointError(InfraError):
-    """The endpoint failed. With `is_fatal`, so will every other request."""
-
-    def __init__(self, message: str, *, is_fatal: bool = False) -> None:
-        super().__init__(message)
-        self.is_fatal = is_fatal
+class HopelessError(InfraError):
+    """The endpoint failed, and so will every other request."""
 
 
 class ModelError(Exception):
@@ -70,16 +70,12 @@ class Endpoint:
         self.answered_at: float | None = None
         """The time of its last reply to anyone, on the event loop's clock."""
         self._key = key
-        self._secrets = [
-            text for text in (key, base.password, *base.params.values()) if text and len(text) > 7
-        ]
+        credentials = (key, base.password, *base.params.values())
+        self._secrets = [text for text in credentials if text and len(text) > 7]
         self._timeout_seconds = timeout_seconds
         self._refused: set[str] = set()
         self._client = httpx2.AsyncClient(
-            headers={
-                "Content-Type": "application/json",
-                **({"Authorization": f"Bearer {key}"} if key else {}),
-            },
+            headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=httpx2.Timeout(None, connect=15),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=None),
             # Plain HTTP gets a context that trusts no one, as certificates are slow to load.
@@ -87,25 +83,20 @@ class Endpoint:
             trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # A proxy cannot reach those.
         )
 
-    @property
-    def has_answered(self) -> bool:
-        return self.answered_at is not None
-
     async def ask(self, request: JsonObject, turn: int, on_failure: Callable[[str], None]) -> Reply:
         """`turn` counts the model's earlier replies. `on_failure` hears of each try that is repeated."""
-        tries = 0
-        while True:
-            tries += 1
+        for retry in range(TRIES - 1):
             try:
                 return await self._try(request, turn)
             except _TryAgainError as failure:
-                if tries == TRIES:
-                    raise EndpointError(f"the endpoint failed {TRIES} times: {failure}") from None
                 on_failure(f"the endpoint failed: {failure}")
-                backoff = FIRST_PAUSE_SECONDS * 2 ** (tries - 1) * random.uniform(0.5, 1)
-                await anyio.sleep(
-                    min(backoff if failure.pause is None else failure.pause, _MAX_PAUSE_SECONDS)
-                )
+                backoff = FIRST_PAUSE_SECONDS * 2**retry * random.uniform(0.5, 1)
+                pause = backoff if failure.pause is None else failure.pause
+            await anyio.sleep(min(pause, _MAX_PAUSE_SECONDS))
+        try:
+            return await self._try(request, turn)
+        except _TryAgainError as failure:
+            raise InfraError(f"the endpoint failed {TRIES} times: {failure}") from None
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -120,17 +111,15 @@ class Endpoint:
         content = printable(json.dumps(body, ensure_ascii=False)).encode()
         try:
             with anyio.fail_after(self._timeout_seconds):
-                async with self._client.stream("POST", self._url, content=content) as response:
+                async with self._client.stream("POST", self._url, content=content, headers=_JSON) as response:
                     text = await _read_body(response)
         except TimeoutError:
             raise _TryAgainError(f"no reply in {self._timeout_seconds:g} s") from None
         except (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError) as error:
             cause = f"no connection to {self.address} ({self._quote(str(error) or 'timed out')})"
-            if self.has_answered:
+            if self.answered_at is not None:
                 raise _TryAgainError(cause) from None
-            raise EndpointError(
-                f"{cause}: check --base-url, and that the server is up", is_fatal=True
-            ) from None
+            raise HopelessError(f"{cause}: check --base-url, and that the server is up") from None
         except httpx2.HTTPError as error:
             raise _TryAgainError(f"the connection broke ({type(error).__name__})") from None
         if response.is_success and (reply := read_reply(text, turn)):
@@ -141,37 +130,32 @@ class Endpoint:
     def _fault(self, response: httpx2.Response, text: str, body: JsonObject, turn: int) -> Exception:
         status, (message, code) = response.status_code, _complaint(text)
         cause, said = f"HTTP {status}: {self._quote(message)}".rstrip(": "), f"{code} {message}"
-        if status == 401 or (status == 403 and not self.has_answered):
+        if status == 401 or (status == 403 and self.answered_at is None):
             remedy = "check the key" if self._key else "it needs a key"
-            return EndpointError(
-                f"the endpoint refused ({cause}): {remedy} (see --api-key-env)", is_fatal=True
-            )
+            return HopelessError(f"the endpoint refused ({cause}): {remedy} (see --api-key-env)")
         if status in (404, 405) or response.is_redirect:
             remedy = "check --model, and --base-url, which mostly ends in /v1"
-            return EndpointError(f"{self.address} answered {cause}: {remedy}", is_fatal=True)
+            return HopelessError(f"{self.address} answered {cause}: {remedy}")
         if status == 402 or "insufficient_quota" in code:
-            return EndpointError(f"the endpoint wants payment ({cause})", is_fatal=True)
+            return HopelessError(f"the endpoint wants payment ({cause})")
         if status not in _TRANSIENT and (fault := _model_fault(status, said, cause, turn)):
             return fault
         if status >= 500 or status in _TRANSIENT:
             wait = response.headers.get("retry-after", "")
             return _TryAgainError(cause, float(wait) if wait.isdecimal() else None)
         if response.is_success:
-            if not self.has_answered and "html" in response.headers.get("content-type", ""):
-                return EndpointError(f"{self.address} is a web page: check --base-url", is_fatal=True)
+            if self.answered_at is None and "html" in response.headers.get("content-type", ""):
+                return HopelessError(f"{self.address} is a web page: check --base-url")
             return _TryAgainError(f"its answer was not a chat completion ({cause})")
-        # OpenAI's reasoning models want the first under another name, and only some servers know the second.
-        for field, hint in [
-            ("max_tokens", "max_completion_tokens"),
-            ("return_token_ids", "return_token_ids"),
-        ]:
+        for field, hint in _REFUSABLE.items():
             if field in body and hint in message:
                 self._refused.add(field)
                 return _TryAgainError(cause, 0)
-        if "tools" in body and not self.has_answered and "tool" in message.lower():
+        if "tools" in body and self.answered_at is None and "tool" in message.lower():
             cause += ". For a model without tool calls, use --protocol text"
         is_unknown = re.search(r"(invalid|unknown|not a valid) model|model_not_found", said, re.IGNORECASE)
-        return EndpointError(f"the endpoint refused the request: {cause}", is_fatal=bool(is_unknown))
+        kind = HopelessError if is_unknown else InfraError
+        return kind(f"the endpoint refused the request: {cause}")
 
     def _quote(self, text: str) -> str:
         for secret in self._secrets:
@@ -189,7 +173,7 @@ async def _read_body(response: httpx2.Response) -> str:
             break
         if len(data) > MAX_REPLY_BYTES:
             data.clear()  # The error's traceback would keep it.
-            raise EndpointError(f"the endpoint's answer went on for over {MAX_REPLY_BYTES // 2**20} MB")
+            raise InfraError(f"the endpoint's answer went on for over {MAX_REPLY_BYTES // 2**20} MB")
     return data.decode(errors="replace")
 
 
@@ -200,7 +184,7 @@ def _model_fault(status: int, said: str, cause: str, turn: int) -> Exception | N
     if status == 413 or (status < 500 and _OVERFLOW.search(said)):
         if turn:
             return ModelError("the model's context was full")
-        return EndpointError(f"the task's prompt, with max_tokens, does not fit the model's context: {cause}")
+        return InfraError(f"the task's prompt, with max_tokens, does not fit the model's context: {cause}")
     if turn and _FILTERED.search(said):
         return ModelError("the endpoint's content filter refused the conversation")
     return None

@@ -2,95 +2,147 @@
 
 import json
 import os
+import re
+import shlex
+import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
 import anyio
 from anyio.abc import Process
 
-from taskbay.model import InfraError, printable
-from taskbay.runs.rollouts.attempt import Agent, Attempt
-from taskbay.runs.rollouts.command import Command, usual_variables
+from taskbay.episodes.views import EpisodeView
+from taskbay.model import InfraError, InputError, printable
 from taskbay.runs.rollouts.confinement import Confinement
+from taskbay.runs.rollouts.run import Agent, Attempt
 
+_PLACEHOLDER = re.compile(r"\{(prompt|prompt_file|mcp_config|mcp_url|model)}")
+_SHELL_SYNTAX = re.compile(r"\|\|?|&&|;|<|\d?>>?|2>&1|\$\(.*\)|\$\{?[A-Z_]+}?", re.DOTALL)
+_USUAL = ("PATH", "LANG", "LC_ALL", "LC_CTYPE", "TZ", "TERM", "USER", "LOGNAME", "HOME")
 LOG = "agent.log"
 FAREWELL_SECONDS = 5
 """How long a program may go on after its episode is over."""
 _LOG_BYTES = 2**20
 _SHORTEST_SECRET = 8
 
-Admission = Callable[[str], tuple[str, str]]
-"""From an episode's id to the URL and the token of its agent endpoint."""
+
+@dataclass(frozen=True)
+class Command:
+    """That of `--agent`. It runs with no shell, so that no prompt is ever read as code."""
+
+    words: tuple[str, ...]
+    files: tuple[Path, ...]
+    """The program, then the files that its arguments name."""
+
+    @classmethod
+    def parse(cls, text: str) -> "Command":
+        """Relative names of files are made absolute, since the program starts in an empty folder."""
+        try:
+            words = shlex.split(text)
+        except ValueError as error:
+            raise InputError(f"--agent: {error}") from error
+        for word in filter(_SHELL_SYNTAX.fullmatch, words):
+            raise InputError(
+                f"--agent runs with no shell, so {word!r} would mean nothing: put it in a script"
+            )
+        if not (words and (program := shutil.which(os.path.expanduser(words[0])))):
+            raise InputError(f"--agent: {words[0] if words else ''!r} is not a program that can be run")
+        rest = [os.path.abspath(word) if os.path.isfile(word) else word for word in words[1:]]
+        words = [os.path.abspath(program), *rest]
+        return cls(tuple(words), tuple(Path(word) for word in words if os.path.isfile(word)))
+
+    @property
+    def script(self) -> Path:
+        """The file that an interpreter is given, or else the program."""
+        return next(path for path in reversed(self.files) if str(path) in self.words[:2])
+
+    def uses(self, placeholder: str) -> bool:
+        return any(f"{{{placeholder}}}" in word for word in self.words)
+
+    def filled(self, values: Mapping[str, str]) -> list[str]:
+        return [_PLACEHOLDER.sub(lambda found: values[found[1]], word) for word in self.words]
 
 
+def passed_variables(names: Sequence[str]) -> dict[str, str]:
+    for name in names:
+        if name == "TASKBAY_TOKEN":
+            raise InputError("TASKBAY_TOKEN is the operator's, and is never given to an agent")
+        if name not in os.environ:
+            shown = name.partition("=")[0]
+            raise InputError(f"--agent-env takes the bare name of a variable that is set: see {shown}")
+    return {name: os.environ[name] for name in names}
+
+
+class AgentAccess(Protocol):
+    """Who may reach the agents' MCP endpoint."""
+
+    connected: set[str]
+    """The episodes whose agent has done so."""
+
+    def agent_token(self, episode: str) -> str: ...
+
+
+@dataclass
 class ProgramAgent(Agent):
-    protocol = "mcp"
+    command: Command
+    url: str
+    access: AgentAccess
+    model: str | None
+    variables: Mapping[str, str] = field(repr=False)
+    confinement: Confinement | None
 
-    def __init__(
-        self,
-        command: Command,
-        admit: Admission,
-        has_connected: Callable[[str], bool],
-        *,
-        model: str | None,
-        variables: Mapping[str, str],
-        confinement: Confinement | None,
-    ) -> None:
-        self.name = "+".join(filter(None, [command.script.name, model]))  # Its other words may hold keys.
+    def __post_init__(self) -> None:
+        script, confinement = self.command.script, self.confinement
+        self.name = "+".join(filter(None, [script.name, self.model]))  # Its other words may hold keys.
+        self.protocol = "mcp"
         self.can_read_answers = confinement is None or bool(confinement.uncovered)
         self.identity = {
-            "command": [*command.words],
-            "model": model,
-            "variables": [*sorted(variables)],
+            "command": [*self.command.words],
+            "model": self.model,
+            "variables": [*sorted(self.variables)],
             "shown": [*sorted(map(str, confinement.shown))] if confinement else None,
         }
-        self._command = command
-        self._admit = admit
-        self._has_connected = has_connected
-        self._model = model or ""
-        self._variables = variables
-        self._wrapper = confinement.wrapper if confinement else []
 
     async def play(self, attempt: Attempt) -> str:
         bay, view = attempt.bay, attempt.view
-        url, token = self._admit(view.episode)
-        log, secrets = bytearray(), [token, *self._variables.values()]
-        prompt = printable("\n\n".join(filter(None, [view.system_prompt, view.prompt])))
+        token, log = self.access.agent_token(view.episode), bytearray()
         with tempfile.TemporaryDirectory(prefix="taskbay-agent-", ignore_cleanup_errors=True) as folder:
             try:
-                status = await self._run(attempt, Path(folder), prompt, url, token, log)
+                status = await self._run(attempt, Path(folder), token, log)
             finally:
-                if not self._has_connected(view.episode):
-                    attempt.excuse = "the agent never connected"
+                if view.episode not in self.access.connected:
+                    attempt.outage = "the agent never connected"
+                output = log.decode(errors="replace")
+                for secret in (token, *self.variables.values()):
+                    if len(secret) >= _SHORTEST_SECRET:
+                        output = output.replace(secret, "[hidden]")
                 with anyio.CancelScope(shield=True):
-                    await bay.annotate_episode(view.episode, {}, {LOG: _scrubbed(log, secrets).encode()})
-        last_line = _scrubbed(log, secrets).strip().rpartition("\n")[2][:200]
+                    await bay.annotate_episode(view.episode, {}, {LOG: output.encode()})
+        last_line = output.strip().rpartition("\n")[2][:200]
         reason = f"the agent exited with status {status}" if status else "the agent exited"
         if status and last_line:
             reason += f" ({last_line})"
         # With no tool call behind it, only a clean exit after connecting shows that a model was tried.
-        if attempt.excuse:
+        if attempt.outage:
             raise InfraError(f"{reason} and never connected")
         now = await bay.view_episode(view.episode)
         if status and now.status == "running" and not now.step_count:
             raise InfraError(f"{reason} before it called a tool")
         return reason
 
-    async def _run(
-        self, attempt: Attempt, folder: Path, prompt: str, url: str, token: str, log: bytearray
-    ) -> int | None:
+    async def _run(self, attempt: Attempt, folder: Path, token: str, log: bytearray) -> int | None:
         reader, writer = os.pipe()
-        try:
-            try:
-                with anyio.CancelScope(shield=True):  # Or what it has started by now would be left running.
-                    process = await self._start(folder, prompt, url, token, writer)
-            finally:
-                os.close(writer)
-            os.set_blocking(reader, False)
+        os.set_blocking(reader, False)
+        with open(reader, "rb"):
+            # Shielded, or what it has started by now would be left running.
+            with open(writer, "wb"), anyio.CancelScope(shield=True):
+                process = await self._start(attempt.view, folder, token, writer)
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(_keep_tail, reader, log)
@@ -99,32 +151,33 @@ class ProgramAgent(Agent):
                     group.cancel_scope.cancel()
                 return process.returncode
             finally:
-                await _stop(process)
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)  # With all that it started.
+                with anyio.CancelScope(shield=True):
+                    await process.aclose()
                 with suppress(BlockingIOError):
                     log += os.read(reader, _LOG_BYTES)
-        finally:
-            os.close(reader)
 
-    async def _start(self, folder: Path, prompt: str, url: str, token: str, output: int) -> Process:
-        work, home, prompt_file, config = (
-            folder / name for name in ("work", "home", "prompt.txt", "mcp.json")
-        )
+    async def _start(self, view: EpisodeView, folder: Path, token: str, output: int) -> Process:
+        work, home = folder / "work", folder / "home"
+        prompt_file, config = folder / "prompt.txt", folder / "mcp.json"
         work.mkdir()
         home.mkdir()
+        prompt = printable("\n\n".join(filter(None, [view.system_prompt, view.prompt])))
         prompt_file.write_text(prompt, encoding="utf-8")
-        server = {"type": "http", "url": url, "headers": {"Authorization": f"Bearer {token}"}}
+        server = {"type": "http", "url": self.url, "headers": {"Authorization": f"Bearer {token}"}}
         config.write_text(json.dumps({"mcpServers": {"taskbay": server}}))
-        places = {"prompt_file": str(prompt_file), "mcp_config": str(config), "mcp_url": url}
-        words = self._command.filled({**places, "prompt": prompt.replace("\0", ""), "model": self._model})
-        if self._wrapper:
-            words = [*self._wrapper, "--bind", str(folder), str(folder), "--chdir", str(work), "--", *words]
-        environment = {
-            **usual_variables(),
-            **({"HOME": str(home)} if self._wrapper else {}),
-            **self._variables,
-            **{f"TASKBAY_{name.upper()}": value for name, value in {**places, "mcp_token": token}.items()},
-        }
-        is_given = self._command.uses("prompt") or self._command.uses("prompt_file")
+        places = {"prompt_file": str(prompt_file), "mcp_config": str(config), "mcp_url": self.url}
+        words = self.command.filled({**places, "prompt": prompt.replace("\0", ""), "model": self.model or ""})
+        environment = {name: os.environ[name] for name in _USUAL if name in os.environ}
+        if self.confinement:
+            own_folder = ["--bind", str(folder), str(folder), "--chdir", str(work)]
+            words = [*self.confinement.wrapper, *own_folder, "--", *words]
+            environment["HOME"] = str(home)
+        environment |= self.variables
+        for name, value in {**places, "mcp_token": token}.items():
+            environment[f"TASKBAY_{name.upper()}"] = value
+        is_given = self.command.uses("prompt") or self.command.uses("prompt_file")
         try:
             with open(os.devnull if is_given else prompt_file, "rb") as stdin:
                 return await anyio.open_process(
@@ -154,19 +207,3 @@ async def _cancel_when_over(attempt: Attempt, scope: anyio.CancelScope) -> None:
         pass
     await anyio.sleep(FAREWELL_SECONDS)
     scope.cancel()
-
-
-async def _stop(process: Process) -> None:
-    """With all that it started."""
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    with anyio.CancelScope(shield=True):
-        await process.aclose()
-
-
-def _scrubbed(log: bytearray, secrets: Sequence[str]) -> str:
-    text = log.decode(errors="replace")
-    for secret in secrets:
-        if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, "[hidden]")
-    return text

@@ -3,180 +3,142 @@
 import json
 import re
 import time
-from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasPath, BaseModel, ConfigDict, Field
 from pydantic_core import from_json
 
 from taskbay.model import JsonObject, printable
+from taskbay.runs.reports.transcripts import without_none
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 # Several servers refuse a conversation that holds an empty message.
 EMPTY = "(no text)"
 
 
-@dataclass(frozen=True)
-class Call:
-    id: str
-    tool: str
-    arguments: JsonObject | None
-    """None if they are not a JSON object."""
-    written: str
+class _Lenient(BaseModel):
+    model_config = ConfigDict(defer_build=True)
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    calls: list[Call]
-    message: JsonObject
-    """As it goes back to the endpoint, with anything mended that a server would refuse."""
-    facts: JsonObject
-    """Why it ended, its token counts and, where given, token ids and logprobs."""
-    stopped_at: list[str] | None
-    """The stop string that ended it, or none. None if the server does not say."""
+def _at(key: str, *path: str | int, default: Any = None) -> Any:
+    """A field that lies deeper in the JSON."""
+    return Field(default, validation_alias=AliasPath(key, *path))
 
-    def possible_stops(self, requested: object) -> list[str]:
-        """The stop strings that the server may have left out at the end of `text`."""
-        if self.facts.get("finish_reason") != "stop":
-            return []
-        if self.stopped_at is not None:
-            return self.stopped_at
-        given = requested if isinstance(requested, list) else [requested]
-        return [stop for stop in given if isinstance(stop, str)]
+
+class Call(_Lenient):
+    """A tool call. Any of its parts may be missing, or of the wrong type."""
+
+    id: Any = None
+    name: Any = _at("function", "name")
+    given: Any = _at("function", "arguments")
+    extra_content: Any = None
+    """The signature of Gemini's thoughts, which it wants back."""
+
+    @property
+    def tool(self) -> str:
+        return str(self.name or "")
+
+    @property
+    def written(self) -> str:
+        if self.given is None:
+            return ""
+        return self.given if isinstance(self.given, str) else json.dumps(self.given)
+
+    @cached_property
+    def arguments(self) -> JsonObject | None:
+        """None if they are not a JSON object."""
+        try:
+            arguments = from_json(self.written.strip() or "{}")
+            json.dumps(arguments, allow_nan=False)
+        except ValueError:
+            return None
+        return arguments if isinstance(arguments, dict) else None
+
+    def echo(self) -> JsonObject:
+        name = re.sub(r"[^\w-]", "_", self.tool[:64], flags=re.ASCII) or "_"
+        function: JsonObject = {"name": name, "arguments": self.written if self.arguments else "{}"}
+        return without_none(id=self.id, type="function", function=function, extra_content=self.extra_content)
+
+
+class Reply(_Lenient):
+    message: dict[str, Any] = _at("choices", 0, "message", default=...)
+    content: str | list[dict[str, Any]] | None = _at("choices", 0, "message", "content")
+    tool_calls: list[Call] | None = _at("choices", 0, "message", "tool_calls")
+    choice: dict[str, Any] = _at("choices", 0)
+    finish_reason: str | None = _at("choices", 0, "finish_reason")
+    tokens: list[dict[str, Any]] | None = _at("choices", 0, "logprobs", "content")
+    token_ids: list[int] | None = _at("choices", 0, "token_ids")
+    prompt_token_ids: list[int] | None = None
+    prompt_tokens: int | None = _at("usage", "prompt_tokens")
+    completion_tokens: int | None = _at("usage", "completion_tokens")
+
+    @property
+    def text(self) -> str:
+        content = self.content or ""
+        if isinstance(content, str):
+            return content
+        # Other kinds of part hold reasoning.
+        parts = [part for part in content if part.get("type", "text") in ("text", "output_text")]
+        return "".join(str(part.get("text", "")) for part in parts)
+
+    @property
+    def calls(self) -> list[Call]:
+        return self.tool_calls or []
 
     @property
     def was_cut(self) -> bool:
-        return self.facts.get("finish_reason") == "length"
+        return self.finish_reason == "length"
 
+    def possible_stops(self, requested: object) -> list[str]:
+        """The stop strings that the server may have left out at the end of `text`."""
+        if self.finish_reason != "stop":
+            return []
+        # vLLM and SGLang say which one it was, each under its own name.
+        stops = self.choice.get("stop_reason", self.choice.get("matched_stop", requested))
+        return [stop for stop in (stops if isinstance(stops, list) else [stops]) if isinstance(stop, str)]
 
-class _Open(BaseModel):
-    model_config = ConfigDict(extra="allow", defer_build=True)
+    def echo(self) -> JsonObject:
+        """The message as it goes back to the endpoint, with nothing in it that a server would refuse."""
+        reasoning = {name: self.message[name] for name in REASONING_FIELDS if self.message.get(name)}
+        message: JsonObject = {"role": "assistant", "content": self.text, **reasoning}
+        if not self.text.strip():
+            message["content"] = None if self.calls else EMPTY
+        if self.calls:
+            message["tool_calls"] = [call.echo() for call in self.calls]
+        return message
 
+    def facts(self) -> JsonObject:
+        """Why it ended, its token counts and, where given, token ids and logprobs."""
+        alternatives = self._column("top_logprobs", list)
+        malformed = {call.id: call.written for call in self.calls if call.arguments is None}
+        return without_none(
+            time=time.time(),
+            finish_reason=self.finish_reason,
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self.completion_tokens,
+            prompt_token_ids=self.prompt_token_ids,
+            completion_token_ids=self.token_ids or self._column("id", int) or None,
+            logprobs=self._column("logprob", int | float) or None,
+            top_logprobs=alternatives if any(alternatives) else None,
+            malformed_arguments=malformed or None,
+        )
 
-class _Function(_Open):
-    name: Any = None
-    arguments: Any = None
-
-
-class _ToolCall(_Open):
-    id: Any = None
-    function: _Function = Field(default_factory=_Function)
-
-
-class _Message(_Open):
-    content: str | list[dict[str, Any]] | None = None
-    tool_calls: list[_ToolCall] | None = None
-
-
-class _Logprobs(_Open):
-    content: list[dict[str, Any]] | None = None
-
-
-class _Choice(_Open):
-    message: _Message
-    finish_reason: str | None = None
-    logprobs: _Logprobs | None = None
-    token_ids: list[int] | None = None
-
-
-class _Usage(_Open):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
-
-
-class _Completion(_Open):
-    choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
-    prompt_token_ids: list[int] | None = None
+    def _column(self, name: str, kind: Any) -> list[Any]:
+        """All or nothing, so that the values stay in line with the tokens."""
+        values = [token.get(name) for token in self.tokens or ()]
+        return values if all(isinstance(value, kind) for value in values) else []
 
 
 def read_reply(body: str, turn: int) -> Reply | None:
-    """None if `body` is not a chat completion."""
+    """None if `body` is not a chat completion. Each call gets an id of its own."""
     try:
         whole = printable(json.dumps(json.loads(body), ensure_ascii=False))
-        completion = _Completion.model_validate(json.loads(whole))
-    except (ValueError, RecursionError, ValidationError):
+        reply = Reply.model_validate(json.loads(whole))
+    except (ValueError, RecursionError):
         return None
-    choice = completion.choices[0]
-    if choice.finish_reason in ("error", "abort"):
-        return None
-    content = choice.message.content or ""
-    if not isinstance(content, str):  # Other kinds of part hold reasoning.
-        parts = [part for part in content if part.get("type", "text") in ("text", "output_text")]
-        content = "".join(str(part.get("text", "")) for part in parts)
-    given = choice.message.tool_calls or []
-    ids, calls = [call.id for call in given], []
-    for position, call in enumerate(given):
-        has_own_id = isinstance(call.id, str) and call.id and ids.count(call.id) == 1
-        calls.append(_call(call.id if has_own_id else f"c{turn:04}{position:04}", call))
-    extras = choice.message.model_extra or {}
-    message: JsonObject = {
-        "role": "assistant",
-        "content": content,
-        **{name: extras[name] for name in REASONING_FIELDS if extras.get(name)},
-    }
-    if not content.strip():
-        message["content"] = None if calls else EMPTY
-    if calls:
-        message["tool_calls"] = [_echo(call, original) for call, original in zip(calls, given, strict=True)]
-    return Reply(content, calls, message, _facts(completion, calls), _stopped_at(choice))
-
-
-def _stopped_at(choice: _Choice) -> list[str] | None:
-    extras = choice.model_extra or {}
-    for name in ("stop_reason", "matched_stop"):  # vLLM's, and SGLang's.
-        if name in extras:
-            return [extras[name]] if isinstance(extras[name], str) else []
-    return None
-
-
-def _call(id: str, call: _ToolCall) -> Call:
-    given = call.function.arguments
-    if given is None:
-        given = ""
-    written = given if isinstance(given, str) else json.dumps(given)
-    try:
-        arguments = from_json(written.strip() or "{}")
-        json.dumps(arguments, allow_nan=False)
-    except ValueError:
-        arguments = None
-    return Call(
-        id=id,
-        tool=str(call.function.name or ""),
-        arguments=arguments if isinstance(arguments, dict) else None,
-        written=written,
-    )
-
-
-def _echo(call: Call, original: _ToolCall) -> JsonObject:
-    name = re.sub(r"[^\w-]", "_", call.tool[:64], flags=re.ASCII) or "_"
-    function: JsonObject = {"name": name, "arguments": call.written if call.arguments else "{}"}
-    # Gemini wants the signature of its thoughts back.
-    signature = {key: value for key, value in (original.model_extra or {}).items() if key == "extra_content"}
-    return {"id": call.id, "type": "function", "function": function, **signature}
-
-
-def _facts(completion: _Completion, calls: list[Call]) -> JsonObject:
-    choice, usage = completion.choices[0], completion.usage or _Usage()
-    tokens = (choice.logprobs and choice.logprobs.content) or []
-    facts = {
-        "time": time.time(),
-        "finish_reason": choice.finish_reason,
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "prompt_token_ids": completion.prompt_token_ids,
-        "completion_token_ids": choice.token_ids or _column(tokens, "id", int),
-        "logprobs": _column(tokens, "logprob", int | float),
-        "top_logprobs": _column(tokens, "top_logprobs", list)
-        if any(t.get("top_logprobs") for t in tokens)
-        else None,
-        "malformed_arguments": {call.id: call.written for call in calls if call.arguments is None} or None,
-    }
-    return {name: value for name, value in facts.items() if value is not None}
-
-
-def _column(tokens: list[dict[str, Any]], name: str, kind: Any) -> Any:
-    """All or nothing, so that the values stay in line with the tokens."""
-    values = [token.get(name) for token in tokens]
-    return values if values and all(isinstance(value, kind) for value in values) else None
+    ids = [call.id for call in reply.calls]
+    for position, call in enumerate(reply.calls):
+        if not (isinstance(call.id, str) and call.id and ids.count(call.id) == 1):
+            call.id = f"c{turn:04}{position:04}"
+    return None if reply.finish_reason in ("error", "abort") else reply

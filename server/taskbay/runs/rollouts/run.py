@@ -3,22 +3,26 @@
 import hashlib
 import json
 import logging
+import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 
+import anyio
 from filelock import FileLock, Timeout
 
 from taskbay.bay import Bay
-from taskbay.episodes.views import EpisodeSummary
-from taskbay.model import InputError, JsonObject, NotFoundError
-from taskbay.runs.parallel import map_in_order
+from taskbay.episodes.views import EpisodeSummary, EpisodeView
+from taskbay.grading.faults import Fault
+from taskbay.model import InputError, JsonObject, NotFoundError, describe
+from taskbay.runs.batches import map_in_order
 from taskbay.runs.reports.summary import has_outcome, standing
-from taskbay.runs.rollouts.attempt import Agent, play_once
-from taskbay.runs.rollouts.settings import Settings
+from taskbay.runs.rollouts.settings import Protocol, Settings
 
+MAX_FAILURES_IN_A_ROW = 10
 log = logging.getLogger(__name__)
 
 Slot = tuple[str, int]
@@ -26,6 +30,48 @@ Slot = tuple[str, int]
 _GRADED_BY = "private/graded-by.json"
 """What an episode's reward rests on. It is private, since a short gold could be guessed from its digest."""
 _NAME = re.compile(r"[A-Za-z0-9_][\w.~+@-]{0,119}", re.ASCII)
+
+
+@dataclass
+class Attempt:
+    bay: Bay
+    view: EpisodeView
+    settings: Settings
+    sample: int
+    outage: str | None = None
+    """The outside failure that the agent is waiting on. If time runs out now, that is not its 0."""
+
+
+class Agent(ABC):
+    name: str
+    protocol: Protocol
+    identity: JsonObject
+    """What makes its results another agent's. Only a hash of it is stored."""
+    can_read_answers = False
+    obstacle: str | None = None
+    """Set once there is no use in starting more episodes."""
+    failures_in_a_row = 0
+
+    @abstractmethod
+    async def play(self, attempt: Attempt) -> str:
+        """Works until the episode is over or the agent stops, and says why it stopped.
+
+        An exception leaves the episode Unscored, so nothing that the agent does may raise one.
+        """
+
+
+async def _until_stopped(agent: Agent, attempt: Attempt) -> tuple[Fault, str]:
+    """The one place that names why an agent stopped: it ran out of something, or its harness failed."""
+    minutes = attempt.settings.timeout_minutes or math.inf
+    try:
+        with anyio.move_on_after(60 * minutes):
+            return Fault.WRONG_ANSWER, await agent.play(attempt)
+    except Exception as error:
+        return Fault.UNGRADABLE, describe(error)
+    reason = f"the time limit of {minutes:g} minutes was reached"
+    if attempt.outage:
+        return Fault.UNGRADABLE, f"{attempt.outage}, and {reason}"
+    return Fault.WRONG_ANSWER, reason
 
 
 @dataclass(frozen=True)
@@ -73,9 +119,8 @@ class Run:
             await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
             emit(episode)
 
-        await map_in_order(
-            fill, takewhile(lambda _: not self.agent.obstacle, waiting), concurrency, lambda _: None
-        )
+        until_obstacle = takewhile(lambda _: not self.agent.obstacle, waiting)
+        await map_in_order(fill, until_obstacle, concurrency, lambda _: None)
 
     async def _finish_earlier(self, slot: Slot) -> EpisodeSummary | None:
         """Work that was submitted is graded, and never done again."""
@@ -91,10 +136,35 @@ class Run:
 
     async def _play_anew(self, slot: Slot) -> EpisodeSummary:
         task, sample = slot
-        notes: JsonObject = {"setup": self.setup, "wording": _wording(self.bay, task)}
-        return await play_once(
-            self.bay, self.agent, task, self.flags, run=self.name, sample=sample, notes=notes
+        bay, agent = self.bay, self.agent
+        notes: JsonObject = {"setup": self.setup, "wording": _wording(bay, task), "agent": agent.name}
+        notes |= {"protocol": agent.protocol, "exposed": agent.can_read_answers}
+        try:
+            card = await bay.get_task(task)
+            settings = self.flags.for_task(card, agent.protocol)
+        except Exception as error:  # One bad row or failed download must not stop the others.
+            return await bay.record_failed_start(
+                task, describe(error), run=self.name, sample=sample, notes=notes
+            )
+        if card.needs_sandbox and not bay.isolates:
+            notes["exposed"] = True
+        view = await bay.start_episode(
+            task,
+            max_steps=0 if agent.protocol == "text" else settings.max_steps,
+            timeout_minutes=0,  # Timed here, where it is known whether the agent or its endpoint used it up.
+            auto_submit=settings.auto_submit,
+            run=self.name,
+            sample=sample,
+            notes={**notes, "settings": settings.model_dump(exclude_none=True, exclude={"extra_body"})},
         )
+        if view.is_over:
+            return view
+        fault, reason = await _until_stopped(agent, Attempt(bay, view, settings, sample))
+        ended = await bay.stop_episode(view.episode, fault, reason)
+        agent.failures_in_a_row = agent.failures_in_a_row + 1 if fault is Fault.UNGRADABLE else 0
+        if agent.failures_in_a_row >= MAX_FAILURES_IN_A_ROW and not agent.obstacle:
+            agent.obstacle = f"{agent.failures_in_a_row} episodes in a row failed. The last: {reason}"
+        return ended
 
 
 @asynccontextmanager
@@ -109,12 +179,9 @@ async def open_run(
         Settings.parse(source.common.rollout, taskset)
     setup = _digest([_tasksets(bay), agent.identity, flags.model_dump(exclude_none=True)])
     if name is None:
-        words = [
-            agent.name.rpartition("/")[2][:40],
-            "-".join(bay.taskset_names)[:40],
-            _digest([setup, place])[:8],
-        ]
-        name = re.sub(r"[^\w.]+", "-", "-".join(words), flags=re.ASCII).lstrip("-.")
+        player, tasksets = agent.name.rpartition("/")[2], "-".join(bay.taskset_names)
+        words = f"{player[:40]}-{tasksets[:40]}-{_digest([setup, place])[:8]}"
+        name = re.sub(r"[^\w.]+", "-", words, flags=re.ASCII).lstrip("-.")
     elif not _NAME.fullmatch(name):
         raise InputError("a run's name is a letter or digit, then up to 119 more of those or of _.~+@-")
     lock = FileLock(bay.home / "runs" / f"{name}.lock", thread_local=False)
@@ -128,15 +195,14 @@ async def open_run(
         await bay.recover()
         set_aside = await _set_aside(bay, name) if fresh else None
         episodes = (await bay.list_episodes(run=name, limit=None)).episodes
-        _check_resumable(bay, name, setup, episodes)
-        await _check_graders(bay, name, episodes)
+        await _check_resumable(bay, name, setup, episodes)
         earlier = {(episode.task, episode.sample): episode for episode in standing(episodes)}
         yield Run(bay, agent, flags, name, setup, earlier, set_aside)
     finally:
         lock.release()
 
 
-def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[EpisodeSummary]) -> None:
+async def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[EpisodeSummary]) -> None:
     if any(episode.notes.get("setup") != setup for episode in episodes):
         raise InputError(
             f"the run {name} was made with other sources, another agent or other settings: "
@@ -146,10 +212,7 @@ def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[Episode
         with suppress(NotFoundError):
             if _wording(bay, task) != wording:
                 raise InputError(f"{task} has changed since the run {name} played it: use --fresh")
-
-
-async def _check_graders(bay: Bay, name: str, episodes: Sequence[EpisodeSummary]) -> None:
-    """Only scores are kept, so only they can be stale. Those of older versions have no record, and pass."""
+    # Only scores are kept, so only they can be stale. Those of older versions have no record, and pass.
     stored = await bay.run_files(name, _GRADED_BY)
     scored = [episode for episode in episodes if episode.reward is not None and episode.episode in stored]
     keys = await bay.key_digests({episode.task for episode in scored})

@@ -1,4 +1,4 @@
-"""`taskbay show`."""
+"""The commands that look tasks up: `tasks` and `show`."""
 
 import json
 from typing import Annotated
@@ -6,8 +6,27 @@ from typing import Annotated
 from typer import Option
 
 from taskbay.catalog.views import TaskView
-from taskbay.cli.options import AsJson, Sources
-from taskbay.cli.output import emit
+from taskbay.cli.options import AsJson, Selection, Sources
+from taskbay.cli.output import emit, note
+
+
+async def tasks(sources: Sources, selection: Selection, as_json: AsJson = False) -> int:
+    """List or search tasks. Rows that failed to load are told on stderr.
+
+    Example: taskbay tasks ./bird/dev --query schools --filter difficulty=simple
+    """
+    async with sources.open(failures_shown=None, recover=False) as bay:
+        refs = await selection.refs(bay)
+        width = min(48, max(map(len, refs), default=0))
+        for ref in refs:
+            found = bay.indexed_task(ref)
+            title = " ".join(found.title.split())
+            fields = {"task": ref, "ref": ref, "title": found.title, "facets": found.facets}
+            emit(fields, f"{ref:<{width}}  {title}", as_json)
+        loaded = sum(source.task_count for source in bay.sources.values())
+        failed = sum(len(source.failures) for source in bay.sources.values())
+    note(f"{len(refs)} of {loaded} tasks" + (f"; {failed} failed to load" if failed else ""))
+    return 2 if failed and not loaded else 0
 
 
 async def show(
@@ -19,11 +38,10 @@ async def show(
 
     Example: taskbay show --task demo-sql/0
     """
-    async with sources.open(quiet=True, recover=False) as bay:
+    async with sources.open(recover=False) as bay:
         view, grading = await bay.get_task(task), await bay.get_grading(task)
-    emit(
-        {"task": view.ref, **view.model_dump(mode="json"), "grading": grading}, _page(view, grading), as_json
-    )
+    fields = {"task": view.ref, **view.model_dump(mode="json"), "grading": grading}
+    emit(fields, _page(view, grading), as_json)
     return 0
 
 

@@ -1,0 +1,128 @@
+"""The commands that work through many tasks with no agent: `grade`, `check` and `export`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from taskbay.catalog.predictions import Grade
+from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
+from taskbay.cli.output import Tally, emit, note, outcome_line, progress, reward_text
+from taskbay.model import InputError
+from taskbay.runs.batches import (
+    Soundness,
+    check_destination,
+    check_task,
+    export_task,
+    find_logs,
+    grade_answers,
+    map_in_order,
+)
+
+
+async def grade(
+    sources: Sources,
+    predictions: Annotated[
+        Path | None, Option(help='Lines of {"task", "answer"}, or the benchmark\'s own prediction file.')
+    ] = None,
+    logs: Annotated[
+        Path | None, Option(help="Score saved DIR/<id>/test_output.txt, running nothing.")
+    ] = None,
+    concurrency: Concurrency = 4,
+    as_json: AsJson = False,
+) -> int:
+    """Grade predictions, or saved test logs. A bad row is reported, and the others are graded.
+
+    Example: taskbay grade ./spider --predictions predictions.sql
+    """
+    if (predictions is None) == (logs is None):
+        raise InputError("give either --predictions FILE or --logs DIR")
+    tally, covered = Tally(), set[str | None]()
+    async with sources.open() as bay:
+        served = sum(source.task_count for source in bay.sources.values())
+        answers = bay.read_answers(predictions) if predictions else []
+        found = find_logs(logs) if logs else []
+        with progress("grading", len(answers) + len(found)) as advance:
+
+            def show(grade: Grade) -> None:
+                tally.add(grade.reward)
+                if grade.reward is not None:
+                    covered.add(grade.task)
+                emit(vars(grade), outcome_line(grade.task or "?", grade.reward, grade.reason), as_json)
+                advance(str(tally))
+
+            await grade_answers(bay, answers, concurrency, show)
+            for log in found:
+                show(await bay.grade_log(log.parent.name, log))
+    refused = [answer for answer in answers if isinstance(answer, Grade)]
+    for row in refused[:20]:
+        note(f"taskbay: not graded: {row.reason}")
+    if tally.scored and not tally.scored == len(covered) == served:
+        note(f"the mean is of {tally.scored} scores, which cover {len(covered)} of the {served} tasks")
+    note(str(tally))
+    return 2 if refused else int(tally.unscored > 0)
+
+
+async def check(
+    sources: Sources,
+    selection: Selection,
+    repeat: Annotated[int, Option(min=1, help="Play each so many times, to find flaky tasks.")] = 1,
+    sound: Annotated[
+        Path | None, Option(help="Write the sound tasks' refs to this file, for --only.")
+    ] = None,
+    save_logs: Annotated[Path | None, Option(help="Save the graders' full output in this folder.")] = None,
+    concurrency: Concurrency = 4,
+    as_json: AsJson = False,
+) -> int:
+    """Check tasks: the reference solution must earn the full reward, and doing nothing must not.
+
+    Example: taskbay check rows.jsonl --repeat 3 --sound sound.txt
+    """
+    failed = 0
+    async with sources.open() as bay:
+        refs = await selection.some_refs(bay)
+        unloaded = 0 if selection.task else sum(len(source.failures) for source in bay.sources.values())
+        with ExitStack() as stack:
+            try:
+                listing = sound and stack.enter_context(sound.open("w", buffering=1, encoding="utf-8"))
+            except OSError as error:
+                raise InputError(f"cannot write {sound}: {error.strerror}") from error
+            advance = stack.enter_context(progress("checking", len(refs)))
+
+            def show(result: Soundness) -> None:
+                nonlocal failed
+                failed += not result.ok
+                rewards = f"gold {reward_text(result.gold)}, no-op {reward_text(result.noop)}"
+                emit(vars(result), f"{result.task}  {rewards}  {result.reason or 'ok'}", as_json)
+                if listing and result.ok:
+                    print(result.task, file=listing)
+                advance(f"{failed} failed")
+
+            await map_in_order(lambda ref: check_task(bay, ref, repeat, save_logs), refs, concurrency, show)
+    note(f"{len(refs) - failed} of {len(refs)} sound" + (f"; {unloaded} failed to load" if unloaded else ""))
+    return int(failed + unloaded > 0)
+
+
+async def export(
+    sources: Sources,
+    to: Annotated[Path, Option(metavar="DIR", help="Where the task folders go. None is overwritten.")],
+    selection: Selection,
+    as_json: AsJson = False,
+) -> int:
+    """Write tasks as Harbor folders, whose verifiers give the same rewards. They hold the answers.
+
+    Example: taskbay export ./bird/dev --to bird-harbor --limit 100
+    """
+    failed = 0
+    async with sources.open(recover=False) as bay:
+        check_destination(bay, to)
+        refs = await selection.some_refs(bay)
+        with progress("exporting", len(refs)) as advance:
+            for ref in refs:
+                result = await export_task(bay, ref, to)
+                failed += result.folder is None
+                emit(vars(result), f"{ref}  {result.folder or f'not exported: {result.reason}'}", as_json)
+                advance(f"{failed} failed")
+    note(f"{len(refs) - failed} of {len(refs)} exported")
+    return int(failed > 0)

@@ -205,7 +205,7 @@ def test_an_answer_is_read_only_up_to_a_size(server, monkeypatch, status, reason
 
 @pytest.mark.parametrize(
     ("limit", "reason"),
-    [(["--request-timeout-seconds", 60], "failed 5 times"), (["--timeout-minutes", 20], "limit of 20 minutes")],
+    [(["--request-timeout-seconds", 60], "failed 5 times"), (["--timeout-minutes", 20], "20 minutes")],
 )
 def test_an_answer_that_trickles_for_ever_is_unscored(skip_minutes, limit, reason):
     """A byte comes every ten seconds on the run's clock, so no single read is ever slow."""

@@ -12,8 +12,7 @@ import pytest
 
 from taskbay import demo
 from taskbay.episodes.views import LOST, Result
-from taskbay.runs.reports.estimates import mean_interval, pass_at, student_interval
-from taskbay.runs.reports.summary import Outcomes
+from taskbay.runs.reports.summary import Outcomes, mean_interval, pass_at, student_interval
 from tests.support import machine
 from tests.support.judge import completion, tool_calls
 from tests.support.runs import GOLD, SQL, asked, cli, lines, play, query, run, solver, submit

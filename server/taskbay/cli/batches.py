@@ -1,6 +1,6 @@
 """The commands that work through many tasks with no agent: `grade`, `check` and `export`."""
 
-from contextlib import ExitStack
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +15,6 @@ from taskbay.runs.batches import (
     check_destination,
     check_task,
     export_task,
-    find_logs,
     grade_answers,
     map_in_order,
 )
@@ -42,7 +41,9 @@ async def grade(
     async with sources.open() as bay:
         served = sum(source.task_count for source in bay.sources.values())
         answers = bay.read_answers(predictions) if predictions else []
-        found = find_logs(logs) if logs else []
+        found = sorted(logs.glob("*/test_output.txt")) if logs else []
+        if logs and not found:
+            raise InputError(f"{logs} holds no logs: each is expected at {logs}/<id>/test_output.txt")
         with progress("grading", len(answers) + len(found)) as advance:
 
             def show(grade: Grade) -> None:
@@ -83,19 +84,18 @@ async def check(
     async with sources.open() as bay:
         refs = await selection.some_refs(bay)
         unloaded = 0 if selection.task else sum(len(source.failures) for source in bay.sources.values())
-        with ExitStack() as stack:
-            try:
-                listing = sound and stack.enter_context(sound.open("w", buffering=1, encoding="utf-8"))
-            except OSError as error:
-                raise InputError(f"cannot write {sound}: {error.strerror}") from error
-            advance = stack.enter_context(progress("checking", len(refs)))
+        try:
+            listing = (sound or Path(os.devnull)).open("w", buffering=1, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {sound}: {error.strerror}") from error
+        with listing, progress("checking", len(refs)) as advance:
 
             def show(result: Soundness) -> None:
                 nonlocal failed
                 failed += not result.ok
                 rewards = f"gold {reward_text(result.gold)}, no-op {reward_text(result.noop)}"
                 emit(vars(result), f"{result.task}  {rewards}  {result.reason or 'ok'}", as_json)
-                if listing and result.ok:
+                if result.ok:
                     print(result.task, file=listing)
                 advance(f"{failed} failed")
 

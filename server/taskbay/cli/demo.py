@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from mcp import Client, StdioServerParameters
@@ -59,13 +60,13 @@ async def demo(
     return int(surprises > 0)
 
 
+@dataclass
 class _Player:
-    def __init__(self, client: Client, console: Console) -> None:
-        self._client = client
-        self._console = console
+    client: Client
+    console: Console
 
     async def look_around(self) -> None:
-        self._heading("Find a task, and read how it is graded")
+        self.console.print("\nFind a task, and read how it is graded", style="bold")
         for taskset in (await self._ask("list_tasksets"))["tasksets"]:
             self._show(f"{taskset['name']}: {taskset['count']} tasks. {taskset['reward_design']}")
         hits = await self._ask("search_tasks", taskset=next(iter(bundled.FOLDERS)), limit=3)
@@ -75,11 +76,11 @@ class _Player:
         self._show(", ".join(f"{table['name']} ({table['rows']} rows)" for table in tables))
 
     async def obstacle(self, task: str) -> str | None:
-        view = (await self._client.call_tool("get_task", {"task": task})).structured_content
+        view = (await self.client.call_tool("get_task", {"task": task})).structured_content
         return str(view["why_not"]) if view and not view["runnable"] else None
 
     async def play(self, task: str, about: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
-        self._heading(about)
+        self.console.print(f"\n{about}", style="bold")
         self._show((await self._ask("get_task", task=task))["title"])
         state = await self._ask("start_episode", task=task)
         episode = state["episode"]
@@ -89,7 +90,7 @@ class _Player:
         while state["status"] in ("starting", "grading"):
             state = await self._ask("get_episode", episode=episode, wait_seconds=45)
         style = "bold green" if state["reward"] else "bold red"
-        self._console.print(Text(f"    reward {reward_text(state['reward'])}", style), state["reason"] or "")
+        self.console.print(Text(f"    reward {reward_text(state['reward'])}", style), state["reason"] or "")
         return {name: state[name] for name in ("episode", "reward", "reason", "info")}
 
     async def _ask(self, tool: str, **arguments: Any) -> dict[str, Any]:
@@ -105,17 +106,14 @@ class _Player:
         shown = " ".join(
             f"{name}={json.dumps(value)}" for name, value in arguments.items() if name != "episode"
         )
-        self._console.print(Text.assemble((f"  > {tool} ", "cyan"), shown), no_wrap=True, overflow="ellipsis")
-        result = await self._client.call_tool(tool, arguments)
+        self.console.print(Text.assemble((f"  > {tool} ", "cyan"), shown), no_wrap=True, overflow="ellipsis")
+        result = await self.client.call_tool(tool, arguments)
         text = "\n".join(part.text for part in result.content if isinstance(part, TextContent))
         return text, result.structured_content
-
-    def _heading(self, text: str) -> None:
-        self._console.print(f"\n{text}", style="bold")
 
     def _show(self, text: str) -> None:
         lines = [line for line in harmless(text).splitlines() if line.strip()]
         if len(lines) > _LINES_SHOWN:
             lines[_LINES_SHOWN - 3 : -2] = ["..."]
         for line in lines:
-            self._console.print(f"    {line}", style="dim", no_wrap=True, overflow="ellipsis")
+            self.console.print(f"    {line}", style="dim", no_wrap=True, overflow="ellipsis")

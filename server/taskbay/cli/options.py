@@ -54,7 +54,13 @@ class Sources:
             images=dict(pairs(self.image, "--image", "REF=IMAGE")),
             **settings,
         ) as bay:
-            _report_failures(bay, failures_shown)
+            for source in bay.sources.values():
+                shown = source.failures[:failures_shown]
+                for failure in shown:
+                    row = "" if failure.position is None else f", row {failure.position}"
+                    log.warning("not loaded: %s%s: %s", failure.file, row, failure.cause)
+                if more := len(source.failures) - len(shown):
+                    log.warning("and %d more; `taskbay tasks` lists all", more)
             yield bay
 
 
@@ -108,13 +114,3 @@ def _nested(settings: list[tuple[str, str]]) -> dict[str, Any]:
         else:
             raise InputError(f"--option {table} is given both as a value and as a table")
     return options
-
-
-def _report_failures(bay: Bay, most: int | None) -> None:
-    for source in bay.sources.values():
-        failures = source.failures
-        for failure in failures[:most]:
-            row = "" if failure.position is None else f", row {failure.position}"
-            log.warning("not loaded: %s%s: %s", failure.file, row, failure.cause)
-        if most is not None and len(failures) > most:
-            log.warning("and %d more; `taskbay tasks` lists all", len(failures) - most)

@@ -13,9 +13,8 @@ from taskbay.cli.options import AsJson
 from taskbay.cli.output import emit, harmless, note
 from taskbay.episodes.records import Records
 from taskbay.model import InputError, suggest
-from taskbay.runs.reports.estimates import Interval
 from taskbay.runs.reports.exports import EXPORTERS, write_export
-from taskbay.runs.reports.summary import Outcomes, Summary
+from taskbay.runs.reports.summary import Interval, Outcomes, Summary
 
 _MOST_REASONS = 10
 _MOST_VALUES = 20
@@ -58,10 +57,18 @@ async def report(
             await _list(records, as_json)
             return 0
         found = [await _load(records, name, sample) for name in names]
-        if export:
-            await _export(records, *found[0], export, to)
-        else:
+        if not export:
             _show(found, by, as_json)
+        else:
+            name, outcomes = found[0]
+            if not outcomes.counted:
+                raise InputError(f"the run {name} has no outcome to export")
+            if to:
+                await write_export(records, outcomes.counted, export, to)
+            else:
+                async for part in EXPORTERS[export](records, outcomes.counted):
+                    sys.stdout.buffer.write((harmless(part) if sys.stdout.isatty() else part).encode())
+            note(f"{name}: {summary_line(outcomes.summary())}")
     return int(any(result.reward is None for _, outcomes in found for result in outcomes.counted))
 
 
@@ -98,18 +105,6 @@ async def _list(records: Records, as_json: bool) -> None:
         _print(table)
 
 
-async def _export(records: Records, name: str, outcomes: Outcomes, form: str, to: Path | None) -> None:
-    episodes = outcomes.counted
-    if not episodes:
-        raise InputError(f"the run {name} has no outcome to export")
-    if to:
-        await write_export(records, episodes, form, to)
-    else:
-        async for part in EXPORTERS[form](records, episodes):
-            sys.stdout.buffer.write((harmless(part) if sys.stdout.isatty() else part).encode())
-    note(f"{name}: {summary_line(outcomes.summary())}")
-
-
 def _show(runs: Runs, by: list[str] | None, as_json: bool) -> None:
     names, summaries = [name for name, _ in runs], [outcomes.summary() for _, outcomes in runs]
     facets = _facets(runs, by)
@@ -135,9 +130,8 @@ def _show(runs: Runs, by: list[str] | None, as_json: bool) -> None:
     for name, summary in zip(names, summaries, strict=True):
         if reasons := list(summary.unscored_reasons.items()):
             print(f"\nunscored in {name}")
-            rest = sum(count for _, count in reasons[_MOST_REASONS:])
             shown = reasons[:_MOST_REASONS]
-            if rest:
+            if rest := sum(count for _, count in reasons[_MOST_REASONS:]):
                 shown.append(("for other reasons", rest))
             _print([[f"  {count}", reason] for reason, count in shown])
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import anyio
 from typer import Option
@@ -98,7 +98,8 @@ class ProgramOptions:
         list[Path] | None, Option(exists=True, help="A file or folder that it may read. Repeatable.")
     ] = None
     agent_sandbox: Annotated[
-        str, Option(metavar="auto|bubblewrap|none", help="What keeps it from the sources and the store.")
+        Literal["auto", "bubblewrap", "none"],
+        Option(metavar="auto|bubblewrap|none", help="What keeps it from the sources and the store."),
     ] = "auto"
 
     @asynccontextmanager
@@ -112,11 +113,12 @@ class ProgramOptions:
         access = _AgentsOnly()
         with http.listen("127.0.0.1", 0) as listener:
             async with http.serving(bay, listener, access) as base:
-                yield ProgramAgent(command, base + http.AGENT_PATH, access, model, variables, confinement)
+                url = base + http.AGENT_PATH
+                yield ProgramAgent(
+                    command, url, access.agent_token, access.connected, model, variables, confinement
+                )
 
     def _confine(self, bay: Bay, command: Command) -> Confinement | None:
-        if self.agent_sandbox not in ("auto", "bubblewrap", "none"):
-            raise InputError(f"--agent-sandbox takes auto, bubblewrap or none, not {self.agent_sandbox!r}")
         if self.agent_sandbox == "none":
             return None
         if reason := obstacle():
@@ -197,20 +199,17 @@ async def run(
     sources = replace(sources, option=[*(sources.option or ()), *options])
     async with sources.open(idle_minutes=0, max_sandboxes=concurrency) as bay:
         slots = [(ref, sample) for ref in await selection.some_refs(bay) for sample in range(samples)]
-        async with (
-            program.open(bay, served.model) if by_program else served.open() as agent,
-            open_run(
-                bay, agent, flags, name=name, place="" if by_program else served.url, fresh=fresh
-            ) as job,
-        ):
+        player = program.open(bay, served.model) if by_program else served.open()
+        place = "" if by_program else served.url
+        async with player as agent, open_run(bay, agent, flags, name=name, place=place, fresh=fresh) as job:
             return await _play(job, slots, concurrency, retry_unscored, as_json)
 
 
 async def _play(job: Run, slots: list[Slot], concurrency: int, retry_unscored: bool, as_json: bool) -> int:
     if job.set_aside:
         note(f"the earlier results are kept as {job.set_aside}")
-    done = sum(job.kept(slot, retry_unscored) is not None for slot in slots)
-    resumed = f", of which {done} are done already (--fresh starts again)" if done else ""
+    kept = job.kept(slots, retry_unscored)
+    resumed = f", of which {len(kept)} are done already (--fresh starts again)" if kept else ""
     noun = "episode" if len(slots) == 1 else "episodes"
     note(f"run {job.name}: {len(slots)} {noun}{resumed}")
     tally, shown, tokens, steps = Tally(), set[str](), 0, 0
@@ -228,7 +227,9 @@ async def _play(job: Run, slots: list[Slot], concurrency: int, retry_unscored: b
                 emit(row, outcome_line(f"{episode.task}{sample}", episode.reward, episode.reason), as_json)
                 advance(f"{tally}, {tokens:,} tokens" if tokens else str(tally))
 
-            await job.play(slots, concurrency, show, retry_unscored=retry_unscored)
+            for episode in kept.values():
+                show(episode)
+            await job.play([slot for slot in slots if slot not in kept], concurrency, show)
     finally:
         with anyio.CancelScope(shield=True):
             results = await job.bay.run_results(job.name)

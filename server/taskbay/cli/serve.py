@@ -29,7 +29,7 @@ Opening = AbstractAsyncContextManager[Bay]
 
 
 @dataclass(frozen=True)
-class Room:
+class CapacityOptions:
     max_sandboxes: Annotated[int, Option(min=1, help="Episodes that hold sandboxes at once.")] = (
         _DEFAULTS.max_sandboxes
     )
@@ -40,15 +40,20 @@ class Room:
     warm: Annotated[int, Option(min=0, help="Sandboxes kept ready for each task in use.")] = 0
 
 
-async def serve(
-    sources: Sources,
-    room: Room,
-    http: Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve HTTP. Port 0 is any.")] = None,
-    task: Annotated[str | None, Option(metavar="REF", help="Serve the agent's view of one episode.")] = None,
-    no_auth: Annotated[bool, Option("--no-auth", help="Ask no operator token. Loopback only.")] = False,
+@dataclass(frozen=True)
+class HttpOptions:
+    http: Annotated[str | None, Option(metavar="[HOST:]PORT", help="Serve HTTP. Port 0 is any.")] = None
+    no_auth: Annotated[bool, Option("--no-auth", help="Ask no operator token. Loopback only.")] = False
     allow_host: Annotated[
         list[str] | None, Option(metavar="NAME", help="Also answer to this host name. Repeatable.")
-    ] = None,
+    ] = None
+
+
+async def serve(
+    sources: Sources,
+    room: CapacityOptions,
+    web: HttpOptions,
+    task: Annotated[str | None, Option(metavar="REF", help="Serve the agent's view of one episode.")] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         Option(help="Of the JSON log on stderr. `info` has a line for each episode."),
@@ -60,9 +65,9 @@ async def serve(
     Example: taskbay serve bird=./bird/dev --http 8000
     """
     opening = sources.open(**vars(room))
-    if http is not None:
-        return await _serve_http(opening, http, task, no_auth, allow_host or [], log_level, as_json)
-    if no_auth or allow_host:
+    if web.http is not None:
+        return await _serve_http(opening, web, task, log_level, as_json)
+    if web.no_auth or web.allow_host:
         raise InputError("--no-auth and --allow-host go with --http")
     # With --task it is the agent that reads stderr, so it gets no news of other episodes.
     with json_logs("warning" if task and log_level != "error" else log_level):
@@ -83,24 +88,16 @@ async def _serve_stdio(opening: Opening, task: str | None) -> int:
     return int(view.status == "unscored")
 
 
-async def _serve_http(
-    opening: Opening,
-    address: str,
-    task: str | None,
-    no_auth: bool,
-    hosts: list[str],
-    level: str,
-    as_json: bool,
-) -> int:
+async def _serve_http(opening: Opening, web: HttpOptions, task: str | None, level: str, as_json: bool) -> int:
     from taskbay.surfaces import http
 
-    host, _, port = address.rpartition(":")
+    host, _, port = str(web.http).rpartition(":")
     host = host.strip("[]") or "127.0.0.1"
     if not port.isdecimal():
-        raise InputError(f"--http takes [HOST:]PORT, such as 8000 or 0.0.0.0:8000, and not {address!r}")
+        raise InputError(f"--http takes [HOST:]PORT, such as 8000 or 0.0.0.0:8000, and not {web.http!r}")
     chosen = _chosen_token()
-    token = None if no_auth else chosen or secrets.token_urlsafe(24)
-    access = Access(host, token, hosts)
+    token = None if web.no_auth else chosen or secrets.token_urlsafe(24)
+    access = Access(host, token, web.allow_host or ())
     with json_logs(level, filter(None, [chosen, token])), http.listen(host, int(port)) as listener:
         async with opening as bay, http.serving(bay, listener, access, prompt_tool=True) as base:
             url = base + http.OPERATOR_PATH

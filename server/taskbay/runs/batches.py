@@ -17,7 +17,6 @@ from taskbay.model import InputError, describe
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 FULL_REWARD = 1 - 1e-9
-LOG_NAME = "test_output.txt"
 
 
 async def map_in_order(
@@ -117,13 +116,6 @@ async def grade_answers(
             await bay.grade_in_bulk([answer for answer in group if isinstance(answer, Answer)], emit)
         else:
             await map_in_order(grade_one, group, concurrency, emit)
-
-
-def find_logs(folder: Path) -> list[Path]:
-    logs = sorted(folder.glob(f"*/{LOG_NAME}"))
-    if not logs:
-        raise InputError(f"{folder} holds no logs: each is expected at {folder / '<id>' / LOG_NAME}")
-    return logs
 
 
 @dataclass(frozen=True)

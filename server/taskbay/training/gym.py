@@ -6,7 +6,7 @@ import logging
 import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
@@ -27,7 +27,7 @@ ResultT = TypeVar("ResultT")
 _MOST_STARTS_AT_ONCE = 64
 
 
-class Gym:
+class Gym(AbstractContextManager["Gym"]):
     """Takes the arguments of `Bay.open`. Threads may share one, and it can be forked or pickled.
 
     The task sets are opened once, in a helper process that all equal gyms of a process and its forks share.
@@ -58,22 +58,15 @@ class Gym:
 
     def group(self, task: str, size: int, **limits: Any) -> list["TextEnv"]:
         """So many separate episodes of one task, started together and ready for `step`."""
-        envs = [self.env(**limits) for _ in range(size)]
-        try:
-            with ThreadPoolExecutor(_MOST_STARTS_AT_ONCE) as pool:
-                list(pool.map(lambda env: env.reset(task), envs))
-        except BaseException:
-            for env in envs:
-                env.close()
-            raise
+        with ExitStack() as on_failure, ThreadPoolExecutor(_MOST_STARTS_AT_ONCE) as pool:
+            envs = [on_failure.enter_context(self.env(**limits)) for _ in range(size)]
+            list(pool.map(lambda env: env.reset(task), envs))
+            on_failure.pop_all()
         return envs
 
     def close(self) -> None:
         """Ends the helper process and its open episodes, as the end of this process would."""
         service.stop(self._opening)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
@@ -87,7 +80,7 @@ class Step(NamedTuple):
     info: JsonObject
 
 
-class TextEnv:
+class TextEnv(AbstractContextManager["TextEnv"]):
     """One episode at a time. `messages` is the conversation so far, ready for a chat template."""
 
     _sole_owner_at: int | None = None
@@ -147,9 +140,6 @@ class TextEnv:
         dialogue, self._dialogue = self._dialogue, None
         if dialogue and not self.done and service.is_running(self._gym._opening):
             self._gym.call(_drop, dialogue)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from collections.abc import AsyncIterator, Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -16,7 +17,7 @@ from taskbay.model import InputError, JsonObject
 from taskbay.runs.reports.transcripts import Transcript, load_transcript, result_row, without_none
 
 PATCH = "patch.diff"
-_FORMULA_SIGNS = ("=", "+", "-", "@", "＝", "＋", "－", "＠")
+_FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠]")
 
 Episodes = Sequence[Result]
 ATIF_VERSION = "ATIF-v1.8"
@@ -96,16 +97,11 @@ def _row(view: EpisodeView) -> JsonObject:
 
 
 def _csv_line(cells: Sequence[object]) -> str:
-    line = io.StringIO()
-    csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(map(_inert, cells))
-    return line.getvalue()
-
-
-def _inert(cell: object) -> object:
     """A leading apostrophe makes a spreadsheet show as text what it would run as a formula."""
-    if isinstance(cell, str) and (cell.lstrip().startswith(_FORMULA_SIGNS) or cell.startswith(("\t", "\r"))):
-        return f"'{cell}"
-    return cell
+    inert = [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in cells]
+    line = io.StringIO()
+    csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(inert)
+    return line.getvalue()
 
 
 def trajectory(view: EpisodeView, transcript: Transcript) -> Fields:

@@ -8,11 +8,10 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import anyio
 from anyio.abc import Process
@@ -79,20 +78,13 @@ def passed_variables(names: Sequence[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in names}
 
 
-class AgentAccess(Protocol):
-    """Who may reach the agents' MCP endpoint."""
-
-    connected: set[str]
-    """The episodes whose agent has done so."""
-
-    def agent_token(self, episode: str) -> str: ...
-
-
 @dataclass
 class ProgramAgent(Agent):
     command: Command
     url: str
-    access: AgentAccess
+    token_of: Callable[[str], str]
+    connected: set[str]
+    """The episodes whose agent has reached `url`. The server adds to it."""
     model: str | None
     variables: Mapping[str, str] = field(repr=False)
     confinement: Confinement | None
@@ -111,12 +103,12 @@ class ProgramAgent(Agent):
 
     async def play(self, attempt: Attempt) -> str:
         bay, view = attempt.bay, attempt.view
-        token, log = self.access.agent_token(view.episode), bytearray()
+        token, log = self.token_of(view.episode), bytearray()
         with tempfile.TemporaryDirectory(prefix="taskbay-agent-", ignore_cleanup_errors=True) as folder:
             try:
                 status = await self._run(attempt, Path(folder), token, log)
             finally:
-                if view.episode not in self.access.connected:
+                if view.episode not in self.connected:
                     attempt.outage = "the agent never connected"
                 output = log.decode(errors="replace")
                 for secret in (token, *self.variables.values()):

@@ -86,28 +86,15 @@ class Run:
     set_aside: str | None
     """The name that the earlier results were given, to start afresh."""
 
-    def kept(self, slot: Slot, retry_unscored: bool) -> EpisodeSummary | None:
-        """The earlier outcome, if it stands."""
-        earlier = self.earlier.get(slot)
-        if earlier and has_outcome(earlier) and not (retry_unscored and earlier.reward is None):
-            return earlier
-        return None
+    def kept(self, slots: Iterable[Slot], retry_unscored: bool) -> dict[Slot, EpisodeSummary]:
+        """The earlier outcomes that stand."""
+        found = {slot: self.earlier[slot] for slot in slots if slot in self.earlier}
+        if retry_unscored:
+            return {slot: episode for slot, episode in found.items() if episode.reward is not None}
+        return {slot: episode for slot, episode in found.items() if has_outcome(episode)}
 
-    async def play(
-        self,
-        slots: Sequence[Slot],
-        concurrency: int,
-        emit: Callable[[EpisodeSummary], None],
-        *,
-        retry_unscored: bool = True,
-    ) -> None:
-        """Emits the earlier outcomes, then the others as they come. It stops at the agent's obstacle."""
-        waiting = []
-        for slot in slots:
-            if kept := self.kept(slot, retry_unscored):
-                emit(kept)
-            else:
-                waiting.append(slot)
+    async def play(self, slots: list[Slot], concurrency: int, emit: Callable[[EpisodeSummary], None]) -> None:
+        """Emits the outcomes as they come. It stops at the agent's obstacle."""
 
         async def fill(slot: Slot) -> None:
             task, _ = slot
@@ -119,7 +106,7 @@ class Run:
             await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
             emit(episode)
 
-        until_obstacle = takewhile(lambda _: not self.agent.obstacle, waiting)
+        until_obstacle = takewhile(lambda _: not self.agent.obstacle, slots)
         await map_in_order(fill, until_obstacle, concurrency, lambda _: None)
 
     async def _finish_earlier(self, slot: Slot) -> EpisodeSummary | None:

@@ -26,7 +26,7 @@ from taskbay.catalog.workspaces import Workspaces
 from taskbay.episodes import cleaning, servers
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, not_running
-from taskbay.episodes.grader import ServedTask
+from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.manager import Capacity, Episodes, Labels
 from taskbay.episodes.records import Records, open_records
 from taskbay.episodes.store import PRIVATE_PREFIX, Store
@@ -101,26 +101,21 @@ class Bay:
         """
         room = _checked(Capacity, capacity)
         settings = load_config(sources, config, format)
-        if not settings.tasksets:
-            settings = settings.model_copy(
-                update={"tasksets": load_config(demo.SOURCES, config, None).tasksets}
-            )
-        settings = settings.model_copy(update={"images": {**settings.images, **(images or {})}})
+        tasksets = settings.tasksets or load_config(demo.SOURCES, config, None).tasksets
+        images = {**settings.images, **(images or {})}
+        settings = settings.model_copy(update={"tasksets": tasksets, "images": images})
         tenant = Tenant(home_folder(home), secrets.token_hex(6))
         provider = make_provider(sandbox or settings.sandbox, tenant, warm=warm)
         try:
             async with AsyncExitStack() as stack:
                 # First in and last out: no other server acts for this one while it can still write.
                 await stack.enter_async_context(servers.alive(tenant))
-                store = Store(
-                    await stack.enter_async_context(open_database(tenant.home / "store.sqlite")),
-                    tenant.server,
-                )
+                database = await stack.enter_async_context(open_database(tenant.home / "store.sqlite"))
                 catalog = await anyio.to_thread.run_sync(
                     Catalog, settings, options or {}, tenant.home, abandon_on_cancel=True
                 )
                 group = anyio.create_task_group()
-                bay = cls(catalog, provider, store, group, room)
+                bay = cls(catalog, provider, Store(database, tenant.server), group, room)
                 stack.push_async_callback(bay._close)
                 await stack.enter_async_context(group)
                 if recover:
@@ -241,8 +236,9 @@ class Bay:
 
     async def get_task(self, task: str) -> TaskView:
         entry = await self.catalog.find(task)
-        found = await entry.completed()
-        obstacle = found.unrunnable or await entry.adapter.obstacle(found, self.provider)
+        with exits_as_errors():
+            found = await entry.completed()
+            obstacle = found.unrunnable or await entry.adapter.obstacle(found, self.provider)
         place = await self._workspaces.locate(entry, found)
         shown = {"title", "facets", "brief", "prompt", "system_prompt", "tools", "limits", "systems"}
         top_files: list[str] | None = None  # While the workspace is still in an image.
@@ -266,7 +262,8 @@ class Bay:
 
     async def get_grading(self, task: str) -> str:
         entry = await self.catalog.find(task)
-        return await anyio.to_thread.run_sync(entry.adapter.grading, await entry.completed())
+        with exits_as_errors():
+            return await anyio.to_thread.run_sync(entry.adapter.grading, await entry.completed())
 
     async def list_task_files(self, task: str, path: str = "", offset: int = 0, limit: int = 200) -> Files:
         root = await self._workspaces.folder(await self.catalog.find(task))
@@ -349,11 +346,9 @@ class Bay:
     ) -> EpisodeView:
         """A limit left at None is the task set's, and 0 is none. `run` and `sample` label it for reports."""
         given = {"max_steps": max_steps, "timeout_minutes": timeout_minutes, "auto_submit": auto_submit}
-        labels = {
-            **vars(_checked(Labels, {"run": run, "sample": sample})),
-            "notes": checked_notes(notes or {}),
-        }
-        episode = await self.episodes.start(task, _checked(Limits, given), **labels)
+        labels = vars(_checked(Labels, {"run": run, "sample": sample}))
+        notes = checked_notes(notes or {})
+        episode = await self.episodes.start(task, _checked(Limits, given), notes=notes, **labels)
         return await episode.watch(wait_seconds)
 
     async def grade(
@@ -394,7 +389,7 @@ class Bay:
         """Submits the untouched task, as the counterpart of `solve`."""
         episode = await self.episodes.start(task, Limits(), reference=True)
         answer = None if episode.task.needs_sandbox else ""
-        return await episode.conclude(Ending("submitted", answer), None)
+        return await self._end(episode.id, Ending("submitted", answer), None)
 
     # The verbs that take an episode's id. They work alike on live and on stored episodes.
 
@@ -512,9 +507,8 @@ class Bay:
         offset: int = 0,
     ) -> EpisodePage:
         """Newest first, from every server that shares this state folder. A task's twins count as it."""
-        wanted = {
-            column: [value] for column, value in [("status", status), ("run", run)] if value is not None
-        }
+        asked = {"status": status, "run": run}
+        wanted = {column: [value] for column, value in asked.items() if value is not None}
         if task is not None:
             try:
                 entry = await self.catalog.find(task)
@@ -523,7 +517,11 @@ class Bay:
                 if not (await self.episodes.store.page({"task": [task]}, 0, 0)).total:
                     raise
                 wanted["task"] = [task]
-        return self.episodes.updated(await self.episodes.store.page(wanted, limit, offset))
+        page = await self.episodes.store.page(wanted, limit, offset)
+        for position, stored in enumerate(page.episodes):
+            if live := self.live_episode(stored.episode):  # Its count is not stored until it ends.
+                page.episodes[position] = stored.model_copy(update={"step_count": live.step_count})
+        return page
 
     async def list_runs(self) -> list[RunCard]:
         """The one most recently worked on comes first. `list_episodes(run=...)` gives a run's episodes."""
@@ -546,7 +544,8 @@ class Bay:
 
     async def _find(self, ref: str) -> ServedTask:
         entry = await self.catalog.find(ref)
-        return ServedTask(await entry.completed(), entry.adapter, entry.taskset.common.controls)
+        with exits_as_errors():
+            return ServedTask(await entry.completed(), entry.adapter, entry.taskset.common.controls)
 
     async def _workspace(self, task: str) -> Path:
         entry = await self.catalog.find(task)
@@ -560,7 +559,8 @@ class Bay:
 
     async def _end(self, episode: str, ending: Ending, wait_seconds: float | None) -> EpisodeView:
         if live := self.episodes.live.get(episode):
-            return await live.conclude(ending, wait_seconds)
+            live.end(ending)
+            return await live.wait(wait_seconds, "starting", "grading")
         return await self._stored_ending(episode, wait_seconds)
 
     async def _stored_ending(self, episode: str, wait_seconds: float | None) -> EpisodeView:

@@ -32,4 +32,4 @@ async def test_nothing_holds_on_to_an_episode_that_is_over(tmp_path, folder_imag
             await end(id)
         await bay.list_episodes()
         gc.collect()
-        assert (len(episodes), bay.episodes.slots.taken) == (0, 0)
+        assert (len(episodes), bay.load().sandboxes) == (0, 0)

@@ -81,7 +81,7 @@ async def test_a_reset_that_must_wait_for_a_sandbox_says_so(tmp_path, image, cap
         assert not caplog.text
         async with anyio.create_task_group() as group:
             group.start_soon(_start, bay, "t0", Settings())
-            while not bay.episodes.slots.queue:
+            while not bay.load().queued:
                 await anyio.sleep(0.01)
             await bay.end_episode(first.view.episode)
     assert "see max_sandboxes" in caplog.text

@@ -3,10 +3,12 @@
 import hashlib
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+
+from pydantic import SecretBytes, SecretStr
 
 from taskbay.model import (
     BadRow,
@@ -153,7 +155,7 @@ class Adapter(ABC, Generic[KeyT]):
 
     def key_digest(self, task: Task, key: KeyT) -> str:
         """Changes when the gold or the hidden tests do. Override it if `key` only points at them."""
-        fields = json.dumps(key.model_dump(warnings=False), default=repr, skipkeys=True)
+        fields = json.dumps(key.model_dump(warnings=False), default=_stable_repr, skipkeys=True)
         return hashlib.sha256(fields.encode()).hexdigest()
 
     @abstractmethod
@@ -190,6 +192,13 @@ class Adapter(ABC, Generic[KeyT]):
 
     async def close(self) -> None:
         """Stops the adapter's own workers."""
+
+
+def _stable_repr(value: object) -> str:
+    """A set's order differs between processes, and a secret's `repr` hides a change."""
+    if isinstance(value, Set):
+        return repr(sorted(map(_stable_repr, value)))
+    return repr(value.get_secret_value() if isinstance(value, SecretStr | SecretBytes) else value)
 
 
 class NoSolutionError(InputError):

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
 
 from taskbay.adapters.base import Session
+from taskbay.episodes.grader import exits_as_errors
 from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Workbench
 from taskbay.episodes.values import excess
@@ -26,7 +26,6 @@ MAX_RECORDED_BYTES = 256 * 2**20
 _MAX_NAME_CHARACTERS = 256
 
 
-@dataclass
 class Recording:
     result: str | None = None
 
@@ -85,7 +84,7 @@ class Calls:
                 record = Step.model_construct(
                     number=number,
                     tool=tool[:_MAX_NAME_CHARACTERS],
-                    arguments=dict(arguments),
+                    arguments={} if excess(dict(arguments)) else dict(arguments),
                     result=failure if step.result is None else step.result,
                     is_error=step.result is None,
                     started=started,
@@ -94,12 +93,13 @@ class Calls:
                 self._record(self._store, record)
 
     def _record(self, store: Store, step: Step) -> None:
-        if excess(step.arguments):
-            step = step.model_copy(update={"arguments": {}})
+        why_not = None
         if self._recorded_bytes > MAX_RECORDED_BYTES:
-            step = _without_texts(step, f"the episode's steps are over {MAX_RECORDED_BYTES:,} bytes")
+            why_not = f"the episode's steps are over {MAX_RECORDED_BYTES:,} bytes"
         elif store.database.write_error and store.database.is_behind:
-            step = _without_texts(step, "the store could not be written")
+            why_not = "the store could not be written"
+        if why_not:
+            step = step.model_copy(update={"arguments": {}, "result": f"[not recorded: {why_not}]"})
         self._recorded_bytes += store.add_step(self._episode, step)
 
     async def stop(self, grace_seconds: float) -> None:
@@ -119,7 +119,8 @@ class Calls:
         try:
             if self._store and self._store.database.is_behind:
                 await self._store.database.flush()
-            result = await self._workbench.call(tool, arguments)
+            with exits_as_errors():
+                result = await self._workbench.call(tool, arguments)
         except Exception as error:
             message = describe(error)
             if self._store and (files := error_files(error)):
@@ -138,7 +139,3 @@ class Calls:
         """An agent can print these words, so they are only a reason to look."""
         if "No space left on device" in output and not self.met_full_disk:
             self.met_full_disk = await disk_fault(self._sandboxes) is Fault.MACHINERY
-
-
-def _without_texts(step: Step, why: str) -> Step:
-    return step.model_copy(update={"arguments": {}, "result": f"[not recorded: {why}]"})

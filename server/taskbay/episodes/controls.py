@@ -3,15 +3,18 @@
 import json
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Literal
 from weakref import WeakValueDictionary
 
 import anyio
 
+from taskbay.adapters.base import NoSolutionError
 from taskbay.episodes.database import Database
 from taskbay.grading.faults import Fault, Run
 
 Kind = Literal["reference", "untouched"]
+Play = Callable[[Kind], Awaitable[Run]]
 # A reference that fails spares the rest of its group a run each, but the cause may pass.
 _FAILURE_SECONDS = 600
 # These say nothing about the task.
@@ -32,18 +35,21 @@ class ControlRuns:
         self._database = database
         self._latest: WeakValueDictionary[tuple[str, Kind], _Latest] = WeakValueDictionary()
 
-    async def get(
-        self, digest: str, kind: Kind, play: Callable[[], Awaitable[Run | None]], *, fresh: bool
-    ) -> Run | None:
+    async def get(self, digest: str, kind: Kind, play: Play, *, fresh: bool) -> Run | None:
         """The remembered run, or else what `play` gives. A `fresh` one ends after this call began."""
-        for remembered in await self._remembered(digest, kind):
-            if remembered is None or not fresh:
-                return remembered
         latest = self._latest.setdefault((digest, kind), _Latest())
         count = latest.count
+        sql = "SELECT run FROM controls WHERE digest = ? AND kind = ? AND (expires IS NULL OR expires > ?)"
+        for (text,) in await self._database.read(sql, digest, kind, time.time()):
+            if (fields := json.loads(text)) is None:
+                return None
+            if not fresh:
+                reward, failure, test_seconds = fields
+                return Run(reward, failure=failure and Fault[failure], info={"test_seconds": test_seconds})
         async with latest.lock:
             if latest.count == count:
-                latest.run = await play()
+                with suppress(NoSolutionError):
+                    latest.run = await play(kind)
                 latest.count += 1
                 self.remember(digest, kind, latest.run)
             return latest.run
@@ -59,14 +65,3 @@ class ControlRuns:
 
     def forget_failures(self) -> None:
         self._database.write_soon(("DELETE FROM controls WHERE expires IS NOT NULL", ()))
-
-    async def _remembered(self, digest: str, kind: Kind) -> list[Run | None]:
-        sql = "SELECT run FROM controls WHERE digest = ? AND kind = ? AND (expires IS NULL OR expires > ?)"
-        return [_decode(text) for (text,) in await self._database.read(sql, digest, kind, time.time())]
-
-
-def _decode(text: str) -> Run | None:
-    if (fields := json.loads(text)) is None:
-        return None
-    reward, failure, test_seconds = fields
-    return Run(reward, failure=failure and Fault[failure], info={"test_seconds": test_seconds})

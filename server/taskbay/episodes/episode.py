@@ -13,7 +13,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import anyio
@@ -22,9 +22,9 @@ from taskbay.adapters.base import NextStep, NoSolutionError, Session
 from taskbay.episodes.calls import Calls
 from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.database import Write
-from taskbay.episodes.grader import ADAPTER_ERRORS, Grader, ServedTask
+from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
 from taskbay.episodes.servers import Cleanup
-from taskbay.episodes.store import Store
+from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.faults import Fault, Run
@@ -72,16 +72,22 @@ class Ending:
 
 class Episode:
     def __init__(
-        self, view: EpisodeView, served: ServedTask, store: Store, cleanup: Cleanup, controls: ControlRuns
+        self,
+        view: EpisodeView,
+        served: ServedTask,
+        store: Store,
+        cleanup: Cleanup,
+        controls: ControlRuns,
+        slots: anyio.Semaphore,
     ) -> None:
         self.id = view.episode
         self.task = served.task
-        self.slot: anyio.Event | None = None
-        """For a task with a sandbox: set when the episode may start one."""
         self.lacks_solution = False
         self._view = view
         self._served = served
         self._store = store
+        self._slots = slots
+        self._has_slot = False
         self._provider = cleanup.provider
         self._lease = Lease(cleanup.provider, self._note_progress, cleanup.register, self._mark_tested)
         self._grader = Grader(served, cleanup.provider, self._lease, controls)
@@ -99,58 +105,49 @@ class Episode:
         self._prompt_is_new = False
         self._start_is_news = False
 
-    async def play(self, idle_seconds: float) -> None:
-        """The whole way, for an agent that works on the task."""
-        await self._run_to_end(lambda: self._play(idle_seconds))
-
-    async def grade_answer(self, submission: Submission) -> None:
-        """The way of an answer that was made elsewhere."""
-
-        async def grade() -> Outcome:
-            await self._save(submission)
-            return await self._grade(submission)
-
-        await self._run_to_end(grade)
-
-    async def grade_stored(self, submission: Submission, *, is_tested: bool) -> None:
-        """The way of a regrade, and of a submission that a stopped server left."""
-
-        async def grade() -> Outcome:
-            self._submission, self._is_collecting = submission, False
-            self._update()
-            for handle in submission.held:  # So that they go with the episode, however it ends.
-                await self._lease.adopt(handle)
-            return Unscored(reason=_TESTED) if is_tested else await self._grade(submission)
-
-        await self._run_to_end(grade)
-
-    async def play_reference(self) -> None:
-        """The way of `check`. An episode whose task has no reference solution is abandoned."""
-
-        async def play() -> Outcome | None:
-            with self._starting:
-                await self._wait_for_slot()
-                try:
-                    run = await self._grader.check_reference()
-                    return final_outcome(run, None if run.has_verdict else run.reason)
-                except NoSolutionError as error:
-                    self.lacks_solution = True
-                    self._ending = Ending("abandoned", str(error))
-            return None
-
-        await self._run_to_end(play)
-
-    async def _run_to_end(self, way: Callable[[], Awaitable[Outcome | None]]) -> None:
+    async def run(self, way: Callable[[], Awaitable[Outcome | None]]) -> None:
+        """Takes one of the four ways below, and ends the episode with what that gives. None abandons it."""
         try:
-            outcome = await way()
-        except ADAPTER_ERRORS as error:
-            outcome = Unscored(reason=describe(error), files=error_files(error))
+            with exits_as_errors():
+                outcome = await way()
+        except Exception as error:
+            await self._finish(Unscored(reason=printable(describe(error)), files=error_files(error)))
         except BaseException:
             await self._interrupt()
             raise
-        await self._finish(outcome)
+        else:
+            await self._finish(outcome)
+        finally:
+            if self._has_slot:
+                self._slots.release()
 
-    async def _play(self, idle_seconds: float) -> Outcome | None:
+    async def grade_answer(self, submission: Submission) -> Outcome:
+        """The way of an answer that was made elsewhere."""
+        await self._save(self._grader.checked("submission", submission, Submission))
+        return await self._grade(submission)
+
+    async def grade_stored(self, submission: Submission, ownership: Ownership) -> Outcome:
+        """The way of a regrade, and of a submission that a stopped server left."""
+        self._submission, self._is_collecting = submission, False
+        self._calls.met_full_disk = ownership.met_full_disk
+        self._update()
+        for handle in submission.held:  # So that they go with the episode, however it ends.
+            await self._lease.adopt(handle)
+        return Unscored(reason=_TESTED) if ownership.tested else await self._grade(submission)
+
+    async def play_reference(self) -> Outcome | None:
+        """The way of `check`. An episode whose task has no reference solution is abandoned."""
+        with self._starting:
+            await self._wait_for_slot()
+            try:
+                return await self._grader.check_reference()
+            except NoSolutionError as error:
+                self.lacks_solution = True
+                self._ending = Ending("abandoned", str(error))
+        return None
+
+    async def play(self, idle_seconds: float) -> Outcome | None:
+        """The whole way, for an agent that works on the task."""
         session = await self._start()
         if session is None:
             return await self._unsubmitted()
@@ -160,7 +157,7 @@ class Episode:
             ending = await self._wait_for_ending(deadline, idle_seconds)
             try:
                 collected = await self._hand_in(session, ending)
-            except ADAPTER_ERRORS as error:
+            except Exception as error:
                 return await self._decide(await self._grader.explained(run_of_error(error)))
             if not isinstance(collected, NextStep):
                 break
@@ -186,10 +183,11 @@ class Episode:
         return self._session
 
     async def _wait_for_slot(self) -> None:
-        if self.slot and not self.slot.is_set():
+        """It is kept until the outcome, so that grading never waits behind starts."""
+        if self.task.needs_sandbox and not self._has_slot:
             self._progress = "queued until a sandbox is free (see --max-sandboxes)"
-            await self.slot.wait()
-            self._progress = None
+            await self._slots.acquire()
+            self._has_slot, self._progress = True, None
 
     def _open_turn(self, prompt: str, **changes: object) -> None:
         self._start_is_news = True
@@ -216,7 +214,8 @@ class Episode:
         collected = None
         async with _outlasting_a_stop():
             await self._calls.stop(ending.grace_seconds)
-            collected = await self._collect(session, ending)
+            with exits_as_errors():
+                collected = await self._collect(session, ending)
             if isinstance(collected, Submission):
                 await self._save(collected)
         return collected
@@ -238,7 +237,7 @@ class Episode:
     async def _save(self, submission: Submission) -> None:
         if not self._view.reference:
             grader = await grader_digest(self._served, self._provider)
-            self._storing = self._store.add_submission(self.id, submission, grader)
+            self._storing = self._store.add_submission(self.id, submission, grader, self._calls.met_full_disk)
             self._submission = submission
             # What fills the disk may be this episode's own sandbox, which goes only if the episode goes on.
             await self._store.database.committed(self._storing, unless_failing=True)
@@ -256,6 +255,7 @@ class Episode:
     async def _grade(self, submission: Submission) -> Outcome:
         await self._close_session()
         await self._wait_for_slot()
+        self._is_tested = False  # What an adapter attached before it collected does not count.
         return await self._decide(await self._grader.run(submission, lambda: not self._is_tested))
 
     async def _mark_tested(self) -> None:
@@ -272,8 +272,7 @@ class Episode:
             run = on_full_disk(run, Fault.MACHINERY)
         if self._view.reference and run.has_verdict:  # A check reports what the grader said.
             return final_outcome(run)
-        why_unscored = await self._grader.why_unscored(run)
-        return final_outcome(replace(run, files=run.files | self._grader.control_files), why_unscored)
+        return await self._grader.decide(run)
 
     async def _finish(self, outcome: Outcome | None) -> None:
         """The outcome is told only once it is committed."""
@@ -307,11 +306,8 @@ class Episode:
         session, self._session = self._session, None
         with anyio.CancelScope(shield=True):
             await self._calls.stop(0)
-            try:
-                if session:
-                    await session.close()
-            except Exception as error:
-                log.warning("a session of %s did not close: %s", self.task.ref, type(error).__name__)
+        if session:
+            await self._grader.close(session)
 
     def _note_progress(self, progress: str) -> None:
         """A provider may call this from a thread, so it wakes no one."""
@@ -372,10 +368,6 @@ class Episode:
         if view.status == "running":
             self._prompt_is_new = False
         return view
-
-    async def conclude(self, ending: Ending, wait_seconds: float | None) -> EpisodeView:
-        self.end(ending)
-        return await self.wait(wait_seconds, "starting", "grading")
 
     def end(self, ending: Ending) -> None:
         """Ends the turn, and every step that the task has left."""
@@ -447,13 +439,11 @@ async def grader_digest(served: ServedTask, provider: Provider) -> str:
 
 def _result(outcome: Outcome | None, ending: Ending | None) -> dict[str, object]:
     """The fields that an outcome sets. They may quote an agent, and so hold what JSON cannot carry."""
-    fields: dict[str, object]
-    if outcome is None:
-        fields = {"status": "abandoned", "reward": None, "reason": ending and ending.text}
-    else:
+    fields: dict[str, object] = {"status": "abandoned", "reward": None, "reason": ending and ending.text}
+    if outcome:
         status = "scored" if isinstance(outcome, Scored) else "unscored"
-        fields = {"status": status, **outcome.model_dump()}
-        fields["info"] = {"raw_reward": None, **outcome.info}
+        info = {"raw_reward": None, **outcome.info}
+        fields = {"status": status, "reward": outcome.reward, "reason": outcome.reason, "info": info}
     return dict(json.loads(strict_json(fields)))
 
 

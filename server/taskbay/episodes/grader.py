@@ -1,8 +1,12 @@
 """Runs one task's adapter for the procedure in `grading/`: on a submission, or as a control."""
 
+import asyncio
+import logging
+import math
 import socket
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import anyio
@@ -10,13 +14,14 @@ import anyio
 from taskbay.adapters.base import Adapter, NextStep, NoSolutionError, Session
 from taskbay.episodes.controls import ControlRuns, Kind
 from taskbay.episodes.tools import Workbench
-from taskbay.grading.faults import Run
+from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import disk_fault, on_full_disk
-from taskbay.grading.outcomes import run_of_error, run_of_outcome
+from taskbay.grading.outcomes import final_outcome, run_of_error, run_of_outcome
 from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay.model import (
     InfraError,
     Key,
+    Outcome,
     Scored,
     Submission,
     Task,
@@ -28,9 +33,25 @@ from taskbay.model import (
 from taskbay.sandboxes.base import Provider, SandboxBrokenError, SandboxFileError
 from taskbay.sandboxes.lease import Lease
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
-# A plug-in that calls `sys.exit` must not take the server with it.
-ADAPTER_ERRORS = (Exception, SystemExit)
+# A reference solution has this on top of the task's time limit. Every 0 of its task waits for it.
+_SOLVING_SECONDS = 3600
+
+
+@contextmanager
+def exits_as_errors() -> Iterator[None]:
+    """An adapter that calls `sys.exit`, or awaits a cancelled future, must not take the server with it."""
+    try:
+        yield
+    except (SystemExit, asyncio.CancelledError, BaseExceptionGroup) as error:
+        task = asyncio.current_task()
+        is_cancelled = (task and task.cancelling()) or anyio.current_effective_deadline() == -math.inf
+        is_other_group = isinstance(error, BaseExceptionGroup) and not error.subgroup(SystemExit)
+        if is_cancelled or is_other_group:
+            raise
+        raise RuntimeError("the adapter exited").with_traceback(error.__traceback__) from error
 
 
 @dataclass(frozen=True)
@@ -51,56 +72,57 @@ class Grader:
         self._lease = lease
         self._controls = controls
         self._key: Key | None = None
-        self.control_files: dict[str, bytes] = {}
-        """The logs of the control runs that were played for this episode."""
+        self._control_files: dict[str, bytes] = {}
 
     async def prepare(self) -> Session:
         session = await self._adapter.prepare(self._task, await self._load_key(), self._lease)
         return self.checked("prepare", session, Session)
 
-    async def run(self, submission: Submission, can_repeat: Callable[[], bool]) -> Run:
-        async def run_once() -> Run:
-            await self._lease.release(keep=submission.held)
-            return await self.observed(lambda: self._grade(submission))
-
-        return await run_with_retries(run_once, can_repeat)
-
-    async def observed(self, step: Callable[[], Awaitable[Run]]) -> Run:
-        """What `step` gives or raises. A full disk explains whatever falls short of a reward."""
+    async def close(self, session: Session) -> None:
         try:
-            run = await step()
-        except NoSolutionError:
-            raise
-        except ADAPTER_ERRORS as error:
-            run = run_of_error(error)
-        return await self.explained(run)
+            with anyio.CancelScope(shield=True), exits_as_errors():
+                await session.close()
+        except Exception as error:
+            log.warning("a session of %s did not close: %s", self._task.ref, type(error).__name__)
+
+    async def run(self, submission: Submission, can_repeat: Callable[[], bool]) -> Run:
+        return await run_with_retries(lambda: self._observed(self._grade(submission)), can_repeat)
 
     async def explained(self, run: Run) -> Run:
+        """A full disk explains whatever falls short of a reward."""
         if run.fault and (fault := await disk_fault(self._lease.sandboxes)):
             return on_full_disk(run, fault)
         return run
 
-    async def why_unscored(self, run: Run) -> str | None:
+    async def decide(self, run: Run) -> Outcome:
+        """It has the logs of the control runs that were played for it."""
         if run.fault:
             await self._lease.release()  # What the agent left there must not spoil a control run.
-        return await why_unscored(run, self if self._uses_controls else None)
+        try:
+            with exits_as_errors():
+                why = await why_unscored(run, self if self._uses_controls else None)
+        except Exception as error:
+            failure = run_of_error(error)
+            why = f"{run.reason or 'the grader gave 0'}, but no control run can be made: {failure.reason}"
+            self._control_files |= failure.files
+        return final_outcome(replace(run, files=run.files | self._control_files), why)
 
     async def reference(self, *, fresh: bool) -> Run | None:
         if type(self._adapter).solve is Adapter.solve:
             return None
-        return await self._control("reference", self._play_reference, fresh)
+        return await self._controls.get(await self._digest(), "reference", self._play, fresh=fresh)
 
     async def untouched(self, *, fresh: bool) -> Run:
-        run = await self._control("untouched", lambda: self._play("untouched"), fresh)
+        run = await self._controls.get(await self._digest(), "untouched", self._play, fresh=fresh)
         assert run is not None
         return run
 
-    async def check_reference(self) -> Run:
+    async def check_reference(self) -> Outcome:
         """Plays it now, and remembers it as the task's control. Raises `NoSolutionError`."""
         run = await self._play("reference")
         if self._uses_controls and self._key is not None:
             self._controls.remember(await self._digest(), "reference", run)
-        return run
+        return final_outcome(run, None if run.has_verdict else run.reason)
 
     def checked(self, verb: str, value: T, *types: type) -> T:
         """Plug-ins are not type-checked."""
@@ -118,36 +140,32 @@ class Grader:
             self._key = await anyio.to_thread.run_sync(self._adapter.key, task, abandon_on_cancel=True)
         return self._key
 
+    async def _observed(self, step: Awaitable[Run]) -> Run:
+        """What `step` gives or raises."""
+        try:
+            with exits_as_errors():
+                run = await step
+        except NoSolutionError:
+            raise
+        except Exception as error:
+            run = run_of_error(error)
+        return await self.explained(run)
+
     async def _grade(self, submission: Submission) -> Run:
+        await self._lease.release(keep=submission.held)
         outcome = await self._adapter.grade(self._task, await self._load_key(), submission, self._lease)
         return run_of_outcome(self.checked("grade", outcome, Scored, Unscored))
 
-    async def _control(
-        self, kind: Kind, play: Callable[[], Awaitable[Run | None]], fresh: bool
-    ) -> Run | None:
-        return await self._controls.get(await self._digest(), kind, play, fresh=fresh)
-
-    async def _play_reference(self) -> Run | None:
-        try:
-            return await self._play("reference")
-        except NoSolutionError:
-            return None
-
     async def _play(self, kind: Kind) -> Run:
-        async def play_once() -> Run:
-            try:
-                return await self.observed(lambda: self._play_once(kind))
-            finally:
-                await self._lease.release()
-
-        run = await run_with_retries(play_once)
+        run = await run_with_retries(lambda: self._observed(self._play_once(kind)))
         files = {**run.files, "outcome.txt": f"{run.reward:g} {run.reason or ''}".encode(errors="replace")}
         for name, data in files.items():
-            self.control_files[f"private/{kind}/{name.removeprefix('private/')}"] = data
+            self._control_files[f"private/{kind}/{name.removeprefix('private/')}"] = data
         return run
 
     async def _play_once(self, kind: Kind) -> Run:
         """A whole episode, with the reference solution or nothing in the agent's place."""
+        await self._lease.release()
         try:
             session = await self.prepare()
         except (SandboxBrokenError, SandboxFileError) as error:
@@ -158,17 +176,20 @@ class Grader:
             else:
                 submission = await session.collect_untouched()
         finally:
-            with anyio.CancelScope(shield=True):
-                await session.close()
-        await self._lease.release(keep=self.checked("collect", submission, Submission).held)
-        return await self._grade(submission)
+            await self.close(session)
+        return await self._grade(self.checked("collect", submission, Submission))
 
     async def _solve(self, session: Session) -> Submission:
         player = _Player(session, Workbench(session, self._task.tools))
+        seconds = _SOLVING_SECONDS + 60 * (self._task.limits.timeout_minutes or 0)
         try:
-            answer = await self._adapter.solve(self._task, await self._load_key(), player)
+            with anyio.move_on_after(seconds) as limit:
+                answer = await self._adapter.solve(self._task, await self._load_key(), player)
         except ToolError as error:  # It may quote the solution.
-            raise UngradableError("the reference solution failed: one of its tool calls failed") from error
+            reason = "the reference solution failed: one of its tool calls failed"
+            raise GradingError(reason, Fault.UNGRADABLE, output=str(error)) from error
+        if limit.cancelled_caught:
+            raise GradingError(f"the reference solution did not finish in {seconds:g} s", Fault.TIMED_OUT)
         await player.call("submit", answer=answer)
         return player.submission or await session.collect_unfinished()
 
@@ -176,7 +197,7 @@ class Grader:
         """Stands for all that decides whether a control run works."""
         task, adapter = self._task, self._adapter
         key = await anyio.to_thread.run_sync(adapter.key_digest, task, await self._load_key())
-        parts: list[object] = [adapter.format, adapter.source.path, adapter.options, task.id, key]
+        parts: list[object] = [type(adapter), adapter.source.path, adapter.options, task.id, task.setup, key]
         if task.needs_sandbox:
             provider = await self._provider.resolve()
             parts += [provider.name, task.image, task.image and await provider.image_id(task.image)]

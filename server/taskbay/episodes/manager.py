@@ -14,11 +14,20 @@ from pydantic import Field
 from taskbay.episodes import servers
 from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.episode import Ending, Episode, grader_digest
-from taskbay.episodes.grader import ServedTask
-from taskbay.episodes.slots import Slots
+from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.store import Ownership, Store
-from taskbay.episodes.views import OPEN_STATUSES, EpisodePage, EpisodeView, Load
-from taskbay.model import BusyError, Frozen, InfraError, InputError, Limits, describe, digest, printable
+from taskbay.episodes.views import OPEN_STATUSES, EpisodeView, Load
+from taskbay.model import (
+    BusyError,
+    Frozen,
+    InfraError,
+    InputError,
+    Limits,
+    Outcome,
+    describe,
+    digest,
+    printable,
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +55,9 @@ class Episodes:
     ) -> None:
         self.store = store
         self.live: dict[str, Episode] = {}
-        self.slots = Slots(capacity.max_sandboxes, capacity.max_queued)
+        self._slots = anyio.Semaphore(capacity.max_sandboxes, fast_acquire=True)
+        self._with_sandbox: set[str] = set()
+        """The live episodes that have a slot, or will ask for one."""
         self._ended: Counter[str] = Counter()
         self._controls = ControlRuns(store.database)
         self._cleanup = cleanup
@@ -64,7 +75,8 @@ class Episodes:
 
     async def grade(self, ref: str, answer: str, **labels: Any) -> Episode:
         served = await self._find(ref)
-        submission = served.adapter.submission(served.task, answer)
+        with exits_as_errors():
+            submission = served.adapter.submission(served.task, answer)
         episode = self._create(served, status="grading", **labels)
         return self._launch(episode, lambda: episode.grade_answer(submission))
 
@@ -114,24 +126,14 @@ class Episodes:
         view = await self.store.view(id)
         return view, not view.is_over and (await self.store.ownership(id)).server == server
 
-    def updated(self, page: EpisodePage) -> EpisodePage:
-        """`page`, with what is known of live episodes but not stored until they end."""
-        episodes = [
-            stored.model_copy(update={"step_count": live.view.step_count})
-            if (live := self.live.get(stored.episode))
-            else stored
-            for stored in page.episodes
-        ]
-        return page.model_copy(update={"episodes": episodes})
-
     def load(self) -> Load:
         statuses = Counter(episode.status for episode in self.live.values())
         return Load(
             open={status: statuses[status] for status in OPEN_STATUSES},
             ended={status: self._ended[status] for status in ("scored", "unscored", "abandoned")},
-            sandboxes=self.slots.taken,
-            max_sandboxes=self.slots.most,
-            queued=len(self.slots.queue),
+            sandboxes=self._capacity.max_sandboxes - self._slots.value,
+            max_sandboxes=self._capacity.max_sandboxes,
+            queued=self._slots.statistics().tasks_waiting,
             pending_writes=len(self.store.database.pending),
             write_error=self.store.database.write_error,
         )
@@ -152,8 +154,13 @@ class Episodes:
             raise InfraError(f"no episode can start: {self.store.database.write_error_message}")
         if len(self.live) >= self._capacity.max_episodes:
             raise BusyError(f"{len(self.live)} episodes are open: end some with end_episode, then retry")
-        if task.needs_sandbox:
-            self.slots.check_room()
+        most = self._capacity.max_sandboxes
+        queued = len(self._with_sandbox) - most
+        if task.needs_sandbox and queued >= self._capacity.max_queued:
+            raise BusyError(
+                f"all {most} sandboxes are in use and {queued} starts are queued. "
+                "Retry in 30 seconds or when an episode has ended, or raise --max-sandboxes."
+            )
         view = EpisodeView(
             episode=f"ep-{int(time.time()):x}{secrets.token_hex(5)}",
             task=task.ref,
@@ -166,20 +173,19 @@ class Episodes:
             **fields,
         )
         self.store.add(view, digest(task.id, task.brief))
-        return Episode(view, served, self.store, self._cleanup, self._controls)
+        return Episode(view, served, self.store, self._cleanup, self._controls, self._slots)
 
-    def _launch(self, episode: Episode, way: Callable[[], Awaitable[None]]) -> Episode:
+    def _launch(self, episode: Episode, way: Callable[[], Awaitable[Outcome | None]]) -> Episode:
         async def run() -> None:
             try:
-                await way()
+                await episode.run(way)
                 self._ended[episode.status] += 1
             finally:
                 del self.live[episode.id]
-                if episode.slot:
-                    self.slots.release(episode.slot)
+                self._with_sandbox.discard(episode.id)
 
         if episode.task.needs_sandbox:
-            episode.slot = self.slots.reserve()
+            self._with_sandbox.add(episode.id)
         self.live[episode.id] = episode
         self._group.start_soon(run)
         return episode
@@ -207,7 +213,6 @@ class Episodes:
         grader = await grader_digest(served, self._cleanup.provider)
         with anyio.CancelScope(shield=True):
             if await self.store.take_over(ownership, status, grader):
-                episode = Episode(
-                    await self.store.view(id), served, self.store, self._cleanup, self._controls
-                )
-                self._launch(episode, lambda: episode.grade_stored(submission, is_tested=ownership.tested))
+                view = await self.store.view(id)
+                episode = Episode(view, served, self.store, self._cleanup, self._controls, self._slots)
+                self._launch(episode, lambda: episode.grade_stored(submission, ownership))

@@ -1,8 +1,8 @@
 """The servers that share a state folder: which are alive, and what the dead ones left behind."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -27,7 +27,8 @@ async def alive(tenant: Tenant) -> AsyncIterator[None]:
     path = _lock_path(tenant.home, tenant.server)
     with ExitStack() as stack:
         async with start_lock(tenant.home):
-            stack.enter_context(_held(path))
+            stack.callback(path.unlink, missing_ok=True)
+            stack.enter_context(FileLock(path, thread_local=False))
         yield
 
 
@@ -124,15 +125,6 @@ class Cleanup:
         if not dry_run and held.isdisjoint(found):
             self._store.database.write_soon(("DELETE FROM servers WHERE server = ?", (server,)))
         return len(found - held)
-
-
-@contextmanager
-def _held(path: Path) -> Iterator[None]:
-    try:
-        with FileLock(path, thread_local=False):
-            yield
-    finally:
-        path.unlink(missing_ok=True)
 
 
 def _lock_path(home: Path, server: str) -> Path:

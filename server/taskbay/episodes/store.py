@@ -38,6 +38,8 @@ class Ownership:
     held: tuple[str, ...]
     tested: bool
     """Whether a grader has had the `held` sandboxes."""
+    met_full_disk: bool
+    """Whether a call of the agent failed on a disk that another had filled."""
 
 
 class Store:
@@ -66,12 +68,14 @@ class Store:
         self.database.write_soon((sql, (*facts, *texts)), size=size)
         return size
 
-    def add_submission(self, episode: str, submission: Submission, grader: str) -> Write:
+    def add_submission(self, episode: str, submission: Submission, grader: str, met_full_disk: bool) -> Write:
         sql = (
             "UPDATE episodes SET status = 'grading', answer = ?, submission = ?, grader = ? WHERE episode = ?"
         )
         answer = submission.answer and printable(submission.answer)
-        notes = json.dumps({"state": submission.state, "held": submission.held})
+        notes = json.dumps(
+            {"state": submission.state, "held": submission.held, "met_full_disk": met_full_disk}
+        )
         return self.database.write_soon(
             (sql, (answer, notes, grader, episode)), *_files(episode, "submission", submission.files)
         )
@@ -112,8 +116,7 @@ class Store:
         return tuple(row) == (self.server, "grading")
 
     async def view(self, episode: str) -> EpisodeView:
-        row = await self._row(f"{_SUMMARY}, answer, opening", episode)
-        fields = _fields(row)
+        fields = _fields(await self._row(f"{_SUMMARY}, answer, opening", episode))
         return EpisodeView(**json.loads(fields.pop("opening")), **fields)
 
     async def ownership(self, episode: str) -> Ownership:
@@ -207,8 +210,9 @@ def _fields(row: sqlite3.Row) -> dict[str, Any]:
 
 def _ownership(row: sqlite3.Row) -> Ownership:
     episode, task, digest, grader, server, submission, tested = row
-    held = tuple(json.loads(submission)["held"]) if submission else ()
-    return Ownership(episode, task, digest, grader, server, submission is not None, held, bool(tested))
+    notes = json.loads(submission or "{}")
+    held, met_full_disk = tuple(notes.get("held", ())), notes.get("met_full_disk", False)
+    return Ownership(episode, task, digest, grader, server, bool(notes), held, bool(tested), met_full_disk)
 
 
 def _files(episode: str, role: str, files: Mapping[str, bytes]) -> list[Statement]:

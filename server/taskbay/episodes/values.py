@@ -38,6 +38,6 @@ def checked_notes(notes: JsonObject) -> JsonObject:
 def strict_json(value: Any) -> str:
     """Half a surrogate pair becomes `?`, and NaN or an object that JSON has no form for becomes text."""
     try:
-        return printable(json.dumps(value, ensure_ascii=False, allow_nan=False, default=repr))
+        return printable(json.dumps(value, ensure_ascii=False, allow_nan=False, default=repr, skipkeys=True))
     except ValueError:
-        return strict_json(json.loads(json.dumps(value, default=repr), parse_constant=str))
+        return strict_json(json.loads(json.dumps(value, default=repr, skipkeys=True), parse_constant=str))

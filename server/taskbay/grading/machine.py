@@ -4,13 +4,13 @@ import random
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import anyio
 
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.model import TaskbayError, sole_cause
-from taskbay.sandboxes.base import Result, Sandbox
+from taskbay.sandboxes.base import CpuUse, Result, Sandbox
 
 _SAMPLES = 20
 _SHORTEST_PAUSE_SECONDS = 0.5
@@ -22,7 +22,15 @@ _FULL_BELOW_BYTES = 2**20
 _HOARD_BYTES = 10 * 2**30
 
 
-async def run_in_time(sandbox: Sandbox, command: str, *, timeout: float, what: str, **options: Any) -> Result:
+class Runner(Protocol):
+    """The part of a `Sandbox` that `run_in_time` needs."""
+
+    async def run(self, command: str, *, timeout: float) -> Result: ...
+
+    async def cpu_use(self) -> CpuUse | None: ...
+
+
+async def run_in_time(sandbox: Runner, command: str, *, timeout: float, what: str, **options: Any) -> Result:
     """As `sandbox.run`, but a time-out raises a `GradingError` that says whether `what` was starved."""
     watch = _CpuWatch(sandbox, timeout)
     try:
@@ -46,7 +54,7 @@ class _CpuWatch:
     Samples are spread over the time limit, so a command that ends well within it costs none.
     """
 
-    def __init__(self, sandbox: Sandbox, timeout: float) -> None:
+    def __init__(self, sandbox: Runner, timeout: float) -> None:
         self._sandbox = sandbox
         self._pause = max(timeout / _SAMPLES, min(_SHORTEST_PAUSE_SECONDS, timeout / 5))
         self._started = self._sampled = anyio.current_time()
@@ -84,7 +92,7 @@ async def disk_fault(sandboxes: Iterable[Sandbox]) -> Fault | None:
     """If their disk is full, whose doing that is."""
     fault = None
     for sandbox in sandboxes:
-        with suppress(TaskbayError):  # It may have been closed, or be past answering.
+        with suppress(TaskbayError, OSError):  # It may have been closed, or be past answering.
             space = await sandbox.disk_space()
             if space and space.free < _FULL_BELOW_BYTES:
                 fault = Fault.MACHINERY
@@ -96,4 +104,5 @@ async def disk_fault(sandboxes: Iterable[Sandbox]) -> Fault | None:
 def on_full_disk(run: Run, fault: Fault) -> Run:
     """`run`, explained by what `disk_fault` found."""
     cause = "the submission filled the disk" if fault is Fault.FILLED_DISK else "the disk was full"
-    return replace(run, failure=fault, reason=f"{run.reason or 'the grader gave 0'} ({cause})")
+    info = {"raw_reward": run.reward, **run.info} if run.has_verdict else run.info
+    return replace(run, failure=fault, info=info, reason=f"{run.reason or 'the grader gave 0'} ({cause})")

@@ -17,7 +17,7 @@ from taskbay.model import (
     printable,
     sole_cause,
 )
-from taskbay.sandboxes.base import SandboxBrokenError, SandboxFileError
+from taskbay.sandboxes.base import SandboxBrokenError, SandboxFileError, SandboxFileMissingError
 
 ERROR_FILE = "private/error.txt"
 
@@ -50,6 +50,8 @@ def run_of_error(error: BaseException) -> Run:
         return error.as_run(files=files)
     if isinstance(error, SandboxBrokenError):
         return Run(reason=f"the agent left its sandbox unusable: {error}", failure=Fault.NO_VERDICT)
+    if isinstance(error, SandboxFileMissingError):  # The agent may have removed it, or never written it.
+        return Run(reason=f"a file that grading needs is missing: {error}", failure=Fault.NO_VERDICT)
     if isinstance(error, UngradableError):
         return Run(reason=str(error), failure=Fault.UNGRADABLE)
     if isinstance(error, InfraError | InputError | SandboxFileError):

@@ -6,12 +6,12 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.to_thread import run_sync
 from cachetools import LRUCache
-from pydantic import BaseModel, ValidationError
 
 from taskbay import demo
 from taskbay.adapters.base import Adapter, HasTables, NoSolutionError
@@ -24,12 +24,13 @@ from taskbay.catalog.tasksets import Catalog, Entry
 from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
 from taskbay.catalog.workspaces import Workspaces
 from taskbay.episodes import cleaning, servers
+from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, not_running
 from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.manager import Capacity, Episodes, Labels
 from taskbay.episodes.records import Records, open_records
-from taskbay.episodes.store import PRIVATE_PREFIX, Store
+from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
 from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Load, Result, RunCard
@@ -43,7 +44,6 @@ from taskbay.model import (
     Task,
     ToolError,
     describe,
-    explain,
     printable,
     suggest,
 )
@@ -52,7 +52,6 @@ from taskbay.sandboxes.providers import local_providers, make_provider
 
 log = logging.getLogger(__name__)
 
-SettingsT = TypeVar("SettingsT", bound=BaseModel)
 _RECOVERY_PAUSE_SECONDS = 30
 _CLOSING_SECONDS = 60
 _POLL_SECONDS = 0.25
@@ -73,9 +72,8 @@ class Bay:
         self.provider = provider
         self._cleanup = servers.Cleanup(store, provider)
         self.episodes = Episodes(store, self._cleanup, self._find, group, room)
-        self._workspaces = Workspaces(
-            self.home / "cache" / "workspaces", provider, group, self._cleanup.register
-        )
+        workspaces = self.home / "cache" / "workspaces"
+        self._workspaces = Workspaces(workspaces, provider, group, self._cleanup.register)
         self._open_tables: LRUCache[Hashable, tables.OpenTable] = LRUCache(_OPEN_TABLES)
 
     @classmethod
@@ -99,7 +97,7 @@ class Bay:
         `Capacity`. With `recover`, what dead servers left in `home` is graded or removed. Leaving the block
         ends running episodes and waits for grading; on an error, stored submissions wait for the next server.
         """
-        room = _checked(Capacity, capacity)
+        room = validated(Capacity, capacity)
         settings = load_config(sources, config, format)
         tasksets = settings.tasksets or load_config(demo.SOURCES, config, None).tasksets
         images = {**settings.images, **(images or {})}
@@ -111,7 +109,7 @@ class Bay:
                 # First in and last out: no other server acts for this one while it can still write.
                 await stack.enter_async_context(servers.alive(tenant))
                 database = await stack.enter_async_context(open_database(tenant.home / "store.sqlite"))
-                catalog = await anyio.to_thread.run_sync(
+                catalog = await run_sync(
                     Catalog, settings, options or {}, tenant.home, abandon_on_cancel=True
                 )
                 group = anyio.create_task_group()
@@ -201,7 +199,7 @@ class Bay:
 
     async def list_tasksets(self, *, facet_values: int = search.FACET_VALUES) -> Tasksets:
         await self.catalog.refresh()
-        return await anyio.to_thread.run_sync(search.describe_tasksets, self.catalog, facet_values)
+        return await run_sync(search.describe_tasksets, self.catalog, facet_values)
 
     async def search_tasks(
         self,
@@ -215,7 +213,7 @@ class Bay:
     ) -> Hits:
         """Tasks that have every word of `query` and, for each facet in `filters`, one of its values."""
         await self.catalog.refresh()
-        return await anyio.to_thread.run_sync(
+        return await run_sync(
             search.search, self.catalog, query, taskset, filters or {}, limit, cursor, facet_values
         )
 
@@ -224,15 +222,13 @@ class Bay:
     ) -> list[Card]:
         """As `search_tasks`, with no paging."""
         await self.catalog.refresh()
-        return await anyio.to_thread.run_sync(
-            search.matching_cards, self.catalog, query, taskset, filters or {}
-        )
+        return await run_sync(search.matching_cards, self.catalog, query, taskset, filters or {})
 
     async def random_task(
         self, taskset: str | None = None, filters: Filters | None = None, seed: int | None = None
     ) -> Card:
         await self.catalog.refresh()
-        return await anyio.to_thread.run_sync(search.pick, self.catalog, taskset, filters or {}, seed)
+        return await run_sync(search.pick, self.catalog, taskset, filters or {}, seed)
 
     async def get_task(self, task: str) -> TaskView:
         entry = await self.catalog.find(task)
@@ -263,30 +259,26 @@ class Bay:
     async def get_grading(self, task: str) -> str:
         entry = await self.catalog.find(task)
         with exits_as_errors():
-            return await anyio.to_thread.run_sync(entry.adapter.grading, await entry.completed())
+            return await run_sync(entry.adapter.grading, await entry.completed())
 
     async def list_task_files(self, task: str, path: str = "", offset: int = 0, limit: int = 200) -> Files:
         root = await self._workspaces.folder(await self.catalog.find(task))
         if root is None:
             return Files(files=[], total=0, next_offset=None)
-        return await anyio.to_thread.run_sync(files.list_files, root, path, offset, limit)
+        return await run_sync(files.list_files, root, path, offset, limit)
 
     async def read_task_file(self, task: str, path: str, offset: int = 0, limit: int | None = None) -> str:
         """`offset` and `limit` count bytes."""
-        return await anyio.to_thread.run_sync(
-            files.read_window, await self._workspace(task), path, offset, limit
-        )
+        return await run_sync(files.read_window, await self._workspace(task), path, offset, limit)
 
     async def read_task_bytes(self, task: str, path: str) -> bytes:
-        return await anyio.to_thread.run_sync(files.read_bytes, await self._workspace(task), path)
+        return await run_sync(files.read_bytes, await self._workspace(task), path)
 
     async def list_tables(
         self, task: str, system: str | None = None, limit: int = tables.DEFAULT_ROWS, offset: int = 0
     ) -> Tables:
         entry = await self.catalog.find(task)
-        return await anyio.to_thread.run_sync(
-            lambda: tables.list_tables(_databases(entry), system, limit, offset)
-        )
+        return await run_sync(lambda: tables.list_tables(_databases(entry), system, limit, offset))
 
     async def read_table(
         self,
@@ -300,15 +292,15 @@ class Bay:
         key = entry.snapshot.index, entry.position, system, table
         if key in self._open_tables and (rows := self._open_tables[key].glimpse(limit, offset)):
             return rows
-        opened = await anyio.to_thread.run_sync(lambda: tables.OpenTable(_databases(entry), table, system))
+        opened = await run_sync(lambda: tables.OpenTable(_databases(entry), table, system))
         self._open_tables[key] = opened
-        return await anyio.to_thread.run_sync(opened.read, limit, offset)
+        return await run_sync(opened.read, limit, offset)
 
     # Using a task's `Key` with no episode.
 
     async def key_digests(self, tasks: Iterable[str]) -> dict[str, str]:
         """Each changes with the gold, hidden tests or image name. Keep them private, as a `Key` is."""
-        return await anyio.to_thread.run_sync(key_digests, self.catalog, tasks, abandon_on_cancel=True)
+        return await run_sync(key_digests, self.catalog, tasks, abandon_on_cancel=True)
 
     async def export_task(self, task: str, folder: Path) -> None:
         """Writes it in Harbor's layout, answers included, as the new `folder`."""
@@ -346,9 +338,9 @@ class Bay:
     ) -> EpisodeView:
         """A limit left at None is the task set's, and 0 is none. `run` and `sample` label it for reports."""
         given = {"max_steps": max_steps, "timeout_minutes": timeout_minutes, "auto_submit": auto_submit}
-        labels = vars(_checked(Labels, {"run": run, "sample": sample}))
+        labels = vars(validated(Labels, {"run": run, "sample": sample}))
         notes = checked_notes(notes or {})
-        episode = await self.episodes.start(task, _checked(Limits, given), notes=notes, **labels)
+        episode = await self.episodes.start(task, validated(Limits, given), notes=notes, **labels)
         return await episode.watch(wait_seconds)
 
     async def grade(
@@ -365,7 +357,7 @@ class Bay:
             raise InputError(f"answer must be text, not {type(answer).__name__}")
         answer = printable(answer)
         Submit.parse({"answer": answer})
-        labels = _checked(Labels, {"run": run, "sample": sample})
+        labels = validated(Labels, {"run": run, "sample": sample})
         episode = await self.episodes.grade(task, answer, **vars(labels))
         return await episode.watch(wait_seconds)
 
@@ -402,10 +394,7 @@ class Bay:
     ) -> str:
         """As `call`. This is the agent's side, so `submit` tells no outcome."""
         if tool == "submit":
-            try:
-                answer = Submit.parse(arguments).answer
-            except InputError as error:
-                raise ToolError(str(error)) from error
+            answer = Submit.parse_call(arguments).answer
             return _receipt(await self.submit(episode, answer, wait_seconds=wait_seconds))
         if live := self.episodes.live.get(episode):
             return await live.call(tool, arguments, wait_seconds)
@@ -554,8 +543,7 @@ class Bay:
         raise NotFoundError(f"{entry.task.ref} has no workspace files")
 
     async def _public_files(self, view: EpisodeView) -> list[str]:
-        names = [] if view.reference else await self.episodes.store.file_names(view.episode)
-        return [name for name in names if not name.startswith(PRIVATE_PREFIX)]
+        return [] if view.reference else await self.episodes.store.public_file_names(view.episode)
 
     async def _end(self, episode: str, ending: Ending, wait_seconds: float | None) -> EpisodeView:
         if live := self.episodes.live.get(episode):
@@ -581,16 +569,10 @@ class Bay:
 
     async def _close(self) -> None:
         with anyio.move_on_after(_CLOSING_SECONDS, shield=True):
-            async with AsyncExitStack() as stack:
-                stack.push_async_callback(self.catalog.close)
+            try:
                 await self._cleanup.close()
-
-
-def _checked(model: type[SettingsT], values: Mapping[str, Any]) -> SettingsT:
-    try:
-        return model.model_validate(values)
-    except ValidationError as error:
-        raise InputError(f"bad argument {explain(error)}") from error
+            finally:
+                await self.catalog.close()
 
 
 def _unwrapped(error: BaseException) -> BaseException:

@@ -4,7 +4,7 @@ import pytest
 from mcp import Client
 
 from taskbay import Bay
-from taskbay.episodes.nulls import without_unset
+from taskbay.episodes.arguments import without_unset
 from taskbay.model import System, ToolSpec
 from taskbay.surfaces.agent import agent_server
 from tests.support import toy

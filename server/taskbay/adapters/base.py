@@ -180,7 +180,8 @@ class Adapter(ABC, Generic[KeyT]):
         """Runs the grader once. Retries, control runs and the choice between 0 and null are not its job.
 
         Where the grader gives no verdict, it raises `GradingError`, or `InfraError` if the submission
-        cannot be the cause. It leaves its sandboxes open, so that their disk can be looked at.
+        cannot be the cause. A file missing from a sandbox is no verdict.
+        It leaves its sandboxes open, so that their disk can be looked at.
         """
 
     async def solve(self, task: Task, key: KeyT, player: Player) -> str | None:

@@ -55,7 +55,10 @@ async def clean(
     providers = [make_provider(sandbox, tenant)] if sandbox else local_providers(tenant)
     async with servers.start_lock(home):
         skipped = "--keep-caches" if keep_caches else _why_in_use(home)
-        yield Freed(what="caches", skipped=skipped) if skipped else await _caches(home / "cache", dry_run)
+        if skipped:
+            yield Freed(what="caches", skipped=skipped)
+        else:
+            yield await anyio.to_thread.run_sync(_caches, home / "cache", dry_run)
         async with open_database(path) as database:
             cleanup = servers.Cleanup(Store(database, tenant.server), make_provider("auto", tenant))
             reaped = await cleanup.reap_dead(dry_run=dry_run)
@@ -73,16 +76,13 @@ def _why_in_use(home: Path) -> str | None:
     return f"{count} running {noun} may be using them" if count else None
 
 
-async def _caches(folder: Path, dry_run: bool) -> Freed:
-    def remove() -> Freed:
-        paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
-        sizes = [os.lstat(path).st_size for path in paths]
-        if not dry_run:
-            for child in folder.glob("*"):  # The folder itself may be a link or a mount.
-                remove_tree(child)
-        return Freed(what="caches", count=len(sizes), bytes=sum(sizes))
-
-    return await anyio.to_thread.run_sync(remove)
+def _caches(folder: Path, dry_run: bool) -> Freed:
+    paths = (os.path.join(root, name) for root, _, names in os.walk(folder) for name in names)
+    sizes = [os.lstat(path).st_size for path in paths]
+    if not dry_run:
+        for child in folder.glob("*"):  # The folder itself may be a link or a mount.
+            remove_tree(child)
+    return Freed(what="caches", count=len(sizes), bytes=sum(sizes))
 
 
 async def _snapshots(providers: Sequence[Provider], dry_run: bool) -> Freed:

@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -190,8 +190,7 @@ def _migrate(path: Path) -> None:
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             path.touch(mode=0o600)
-        connection = sqlite3.connect(path, timeout=30, isolation_level=None)
-        try:
+        with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as connection:
             version = connection.execute("PRAGMA user_version").fetchone()[0]
             if version > len(MIGRATIONS):
                 raise InputError(
@@ -202,5 +201,3 @@ def _migrate(path: Path) -> None:
                 connection.executescript("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL")
             for number, script in enumerate(MIGRATIONS[version:], version + 1):
                 connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
-        finally:
-            connection.close()

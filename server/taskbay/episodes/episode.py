@@ -12,7 +12,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,7 +20,6 @@ import anyio
 
 from taskbay.adapters.base import NextStep, NoSolutionError, Session
 from taskbay.episodes.calls import Calls
-from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.database import Write
 from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
 from taskbay.episodes.servers import Cleanup
@@ -29,20 +28,8 @@ from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.machine import on_full_disk
-from taskbay.grading.outcomes import error_files, final_outcome, run_of_error
-from taskbay.model import (
-    InfraError,
-    JsonObject,
-    Outcome,
-    Scored,
-    Submission,
-    ToolError,
-    Unscored,
-    describe,
-    digest,
-    printable,
-)
-from taskbay.sandboxes.base import Provider
+from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
+from taskbay.model import InfraError, JsonObject, Outcome, Submission, ToolError, Unscored, printable
 from taskbay.sandboxes.lease import Lease
 
 log = logging.getLogger(__name__)
@@ -72,25 +59,19 @@ class Ending:
 
 class Episode:
     def __init__(
-        self,
-        view: EpisodeView,
-        served: ServedTask,
-        store: Store,
-        cleanup: Cleanup,
-        controls: ControlRuns,
-        slots: anyio.Semaphore,
+        self, view: EpisodeView, served: ServedTask, store: Store, cleanup: Cleanup, slots: anyio.Semaphore
     ) -> None:
         self.id = view.episode
         self.task = served.task
         self.lacks_solution = False
         self._view = view
         self._served = served
+        self._provider = cleanup.provider
         self._store = store
         self._slots = slots
         self._has_slot = False
-        self._provider = cleanup.provider
         self._lease = Lease(cleanup.provider, self._note_progress, cleanup.register, self._mark_tested)
-        self._grader = Grader(served, cleanup.provider, self._lease, controls)
+        self._grader = Grader(served, cleanup.provider, self._lease, store.controls)
         self._calls = Calls(self.id, None if view.reference else store)
         self._session: Session | None = None
         self._starting = anyio.CancelScope()
@@ -111,7 +92,7 @@ class Episode:
             with exits_as_errors():
                 outcome = await way()
         except Exception as error:
-            await self._finish(Unscored(reason=printable(describe(error)), files=error_files(error)))
+            await self._finish(unscored(error))
         except BaseException:
             await self._interrupt()
             raise
@@ -236,7 +217,7 @@ class Episode:
 
     async def _save(self, submission: Submission) -> None:
         if not self._view.reference:
-            grader = await grader_digest(self._served, self._provider)
+            grader = await self._served.grader_digest(self._provider)
             self._storing = self._store.add_submission(self.id, submission, grader, self._calls.met_full_disk)
             self._submission = submission
             # What fills the disk may be this episode's own sandbox, which goes only if the episode goes on.
@@ -424,24 +405,11 @@ def not_running(view: EpisodeView) -> ToolError:
     return ToolError("the episode is over, or its work has been submitted: no more tools can be used")
 
 
-async def grader_digest(served: ServedTask, provider: Provider) -> str:
-    """Stands for all that decides a reward besides the submission."""
-    task, adapter, sandbox = served.task, served.adapter, None
-    if task.needs_sandbox:
-        with suppress(InfraError):
-            provider = await provider.resolve()
-        sandbox = provider.name
-    parts: list[object] = [adapter.format, adapter.source.path, adapter.options, task.image, sandbox]
-    if not served.uses_controls:
-        parts.append("no controls")
-    return digest(*parts)
-
-
 def _result(outcome: Outcome | None, ending: Ending | None) -> dict[str, object]:
     """The fields that an outcome sets. They may quote an agent, and so hold what JSON cannot carry."""
     fields: dict[str, object] = {"status": "abandoned", "reward": None, "reason": ending and ending.text}
     if outcome:
-        status = "scored" if isinstance(outcome, Scored) else "unscored"
+        status = "unscored" if isinstance(outcome, Unscored) else "scored"
         info = {"raw_reward": None, **outcome.info}
         fields = {"status": status, "reward": outcome.reward, "reason": outcome.reason, "info": info}
     return dict(json.loads(strict_json(fields)))

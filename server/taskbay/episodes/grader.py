@@ -5,7 +5,7 @@ import logging
 import math
 import socket
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -59,6 +59,18 @@ class ServedTask:
     task: Task
     adapter: Adapter[Any]
     uses_controls: bool
+
+    async def grader_digest(self, provider: Provider) -> str:
+        """Stands for all that decides a reward besides the submission."""
+        task, adapter, sandbox = self.task, self.adapter, None
+        if task.needs_sandbox:
+            with suppress(InfraError):
+                provider = await provider.resolve()
+            sandbox = provider.name
+        parts: list[object] = [adapter.format, adapter.source.path, adapter.options, task.image, sandbox]
+        if not self.uses_controls:
+            parts.append("no controls")
+        return digest(*parts)
 
 
 class Grader:

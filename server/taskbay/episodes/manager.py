@@ -12,8 +12,7 @@ from anyio.abc import TaskGroup
 from pydantic import Field
 
 from taskbay.episodes import servers
-from taskbay.episodes.controls import ControlRuns
-from taskbay.episodes.episode import Ending, Episode, grader_digest
+from taskbay.episodes.episode import Ending, Episode
 from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.views import OPEN_STATUSES, EpisodeView, Load
@@ -59,7 +58,6 @@ class Episodes:
         self._with_sandbox: set[str] = set()
         """The live episodes that have a slot, or will ask for one."""
         self._ended: Counter[str] = Counter()
-        self._controls = ControlRuns(store.database)
         self._cleanup = cleanup
         self._home = cleanup.provider.tenant.home
         self._find = find
@@ -85,12 +83,10 @@ class Episodes:
         return self._launch(episode, episode.play_reference)
 
     async def refuse(self, served: ServedTask, reason: str, **labels: Any) -> EpisodeView:
-        view = self._create(served, status="starting", **labels).view
-        ended = view.model_copy(
-            update={"status": "unscored", "reason": printable(reason), "ended": time.time()}
-        )
-        await self.store.database.committed(self.store.end(ended, {}))
-        return ended
+        ending = {"status": "unscored", "reason": printable(reason), "ended": time.time()}
+        view = self._create(served, status="starting", **labels).view.model_copy(update=ending)
+        await self.store.database.committed(self.store.end(view, {}))
+        return view
 
     async def regrade(self, id: str) -> None:
         """Grades an Unscored episode again, or one that a dead server left ungraded, and no other."""
@@ -103,13 +99,13 @@ class Episodes:
             if not ownership.submitted:
                 remedy = "start a new episode" if view.is_over else "call submit"
                 raise InputError(f"episode {id} is {view.status} with no stored submission: {remedy}")
-            self._controls.forget_failures()
+            self.store.controls.forget_failures()
             await self._take_over(ownership, view.status, await self._find(ownership.task))
 
     async def recover(self) -> None:
         """Settles the episodes of dead servers: a stored submission is graded, and lost work is Unscored."""
         async with self._taking_over:
-            others = set(await self.store.busy_servers()) - {self.store.server}
+            others = await self.store.busy_servers()
             dead = {server for server in others if not servers.is_alive(self._home, server)}
             for server in dead:
                 self.store.give_up(server)
@@ -173,7 +169,7 @@ class Episodes:
             **fields,
         )
         self.store.add(view, digest(task.id, task.brief))
-        return Episode(view, served, self.store, self._cleanup, self._controls, self._slots)
+        return Episode(view, served, self.store, self._cleanup, self._slots)
 
     def _launch(self, episode: Episode, way: Callable[[], Awaitable[Outcome | None]]) -> Episode:
         async def run() -> None:
@@ -195,7 +191,7 @@ class Episodes:
         provider = self._cleanup.provider
         try:
             served = await self._find(ownership.task)
-            if await grader_digest(served, provider) != ownership.grader:
+            if await served.grader_digest(provider) != ownership.grader:
                 return
             # A sandbox that is held for grading outlives an engine that is down.
             if not (served.task.needs_sandbox and await provider.obstacle()):
@@ -210,9 +206,8 @@ class Episodes:
         if self.store.database.write_error:
             raise InfraError(self.store.database.write_error_message)
         submission = await self.store.submission(id)
-        grader = await grader_digest(served, self._cleanup.provider)
+        grader = await served.grader_digest(self._cleanup.provider)
         with anyio.CancelScope(shield=True):
             if await self.store.take_over(ownership, status, grader):
-                view = await self.store.view(id)
-                episode = Episode(view, served, self.store, self._cleanup, self._controls, self._slots)
+                episode = Episode(await self.store.view(id), served, self.store, self._cleanup, self._slots)
                 self._launch(episode, lambda: episode.grade_stored(submission, ownership))

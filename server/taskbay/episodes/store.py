@@ -4,16 +4,15 @@ import json
 import sqlite3
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.database import Database, Statement, Write
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import LOST, EpisodePage, EpisodeSummary, EpisodeView, Result, RunCard, Step
 from taskbay.model import InputError, JsonObject, NotFoundError, Submission, printable
 
-PRIVATE_PREFIX = "private/"
 _OPENING = {"prompt", "system_prompt", "tools", "systems", "limits"}
 _OWNERSHIP = "episode, task, digest, grader, server, submission, tested"
 _STEP_COUNT = "(SELECT count(*) FROM steps WHERE steps.episode = episodes.episode)"
@@ -25,8 +24,7 @@ _RESULT = """episode, task, sample, status, reward, reason, started, ended,
 _RESULTS_PER_READ = 2000
 
 
-@dataclass(frozen=True)
-class Ownership:
+class Ownership(NamedTuple):
     """Who has an episode, and what another server needs to take it over."""
 
     episode: str
@@ -46,6 +44,7 @@ class Store:
     def __init__(self, database: Database, server: str) -> None:
         self.database = database
         self.server = server
+        self.controls = ControlRuns(database)
 
     def add(self, view: EpisodeView, digest: str) -> None:
         sql = (
@@ -73,12 +72,9 @@ class Store:
             "UPDATE episodes SET status = 'grading', answer = ?, submission = ?, grader = ? WHERE episode = ?"
         )
         answer = submission.answer and printable(submission.answer)
-        notes = json.dumps(
-            {"state": submission.state, "held": submission.held, "met_full_disk": met_full_disk}
-        )
-        return self.database.write_soon(
-            (sql, (answer, notes, grader, episode)), *_files(episode, "submission", submission.files)
-        )
+        notes = {"state": submission.state, "held": submission.held, "met_full_disk": met_full_disk}
+        update = (sql, (answer, json.dumps(notes), grader, episode))
+        return self.database.write_soon(update, *_files(episode, "submission", submission.files))
 
     def mark_tested(self, episode: str) -> Write:
         return self.database.write_soon(("UPDATE episodes SET tested = 1 WHERE episode = ?", (episode,)))
@@ -122,10 +118,10 @@ class Store:
     async def ownership(self, episode: str) -> Ownership:
         return _ownership(await self._row(_OWNERSHIP, episode))
 
-    async def busy_servers(self) -> list[str]:
-        """Those that have open episodes."""
-        rows = await self.database.read("SELECT DISTINCT server FROM episodes WHERE ended IS NULL")
-        return [server for (server,) in rows]
+    async def busy_servers(self) -> set[str]:
+        """The others that have open episodes."""
+        sql = "SELECT DISTINCT server FROM episodes WHERE ended IS NULL AND server != ?"
+        return {server for (server,) in await self.database.read(sql, self.server)}
 
     async def ungraded(self) -> list[Ownership]:
         """The open episodes that have a stored submission."""
@@ -148,6 +144,9 @@ class Store:
     async def file_names(self, episode: str) -> list[str]:
         sql = "SELECT DISTINCT name FROM files WHERE episode = ? ORDER BY name"
         return [name for (name,) in await self.database.read(sql, episode)]
+
+    async def public_file_names(self, episode: str) -> list[str]:
+        return [name for name in await self.file_names(episode) if not name.startswith("private/")]
 
     async def file(self, episode: str, name: str) -> bytes:
         sql = "SELECT data FROM files WHERE episode = ? AND name = ? ORDER BY rowid DESC LIMIT 1"

@@ -4,17 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 import anyio
 from pydantic import Field
 
 from taskbay.adapters.base import Session
-from taskbay.episodes.arguments import Arguments
-from taskbay.episodes.nulls import without_unset
+from taskbay.episodes.arguments import Arguments, without_unset
 from taskbay.episodes.views import EpisodeView
 from taskbay.model import InputError, System, ToolError, ToolSpec, suggest
-from taskbay.sandboxes.base import Result, Sandbox, SandboxFileError, SandboxFileMissingError
+from taskbay.sandboxes.base import Chunk, Result, Sandbox, SandboxFileError, SandboxFileMissingError
 from taskbay_tools import tokens, windows
 from taskbay_tools.edit import EditError, replace_once
 
@@ -53,17 +52,21 @@ class Workbench:
         if tool not in self._names:
             known = [name for name in [*self._names, *self._system_tools] if name != "call_system"]
             raise ToolError(f"this task has no tool {tool[:100]!r}. {suggest(tool[:100], known)}")
-        try:
-            call = WORK_TOOLS[tool].parse(arguments)
-        except InputError as error:
-            raise ToolError(str(error)) from error
-        return await call.perform(self)
+        return await WORK_TOOLS[tool].parse_call(arguments).perform(self)
 
 
 class WorkTool(Arguments):
     read_only: ClassVar[bool] = False
     operator_note: ClassVar[str] = ""
     """Ends the description that the operator gets."""
+
+    @classmethod
+    def parse_call(cls, given: Mapping[str, Any]) -> Self:
+        """As `parse`, but a fault is the agent's."""
+        try:
+            return cls.parse(given)
+        except InputError as error:
+            raise ToolError(str(error)) from error
 
     async def perform(self, bench: Workbench) -> str:
         raise ToolError("only the episode itself can take a submission")
@@ -107,12 +110,7 @@ class ReadFile(WorkTool):
     limit: int | None = Field(None, ge=1, description="In bytes.")
 
     async def perform(self, bench: Workbench) -> str:
-        try:
-            chunk = await bench.sandbox.read(
-                self.path, offset=self.offset, limit=windows.window_size(self.limit)
-            )
-        except SandboxFileError as error:
-            raise _unreadable(self.path, error) from error
+        chunk = await _read(bench.sandbox, self.path, self.offset, windows.window_size(self.limit))
         return windows.render(self.path, chunk.data, self.offset, chunk.file_size)
 
 
@@ -139,13 +137,12 @@ class Edit(WorkTool):
 
     async def perform(self, bench: Workbench) -> str:
         async with bench.writing:
+            chunk = await _read(bench.sandbox, self.path, 0, MAX_EDIT_BYTES)
+            if chunk.file_size > MAX_EDIT_BYTES:
+                cause = f"edit takes files of up to {MAX_EDIT_BYTES:,} bytes; use bash"
+                raise ToolError(f"Error reading {self.path}: {cause}")
             try:
-                chunk = await bench.sandbox.read(self.path, limit=MAX_EDIT_BYTES)
-                if chunk.file_size > MAX_EDIT_BYTES:
-                    raise SandboxFileError(f"edit takes files of up to {MAX_EDIT_BYTES:,} bytes; use bash")
                 edited = replace_once(chunk.data, self.old_str, self.new_str, self.path)
-            except SandboxFileError as error:
-                raise _unreadable(self.path, error) from error
             except EditError as error:
                 raise ToolError(str(error)) from error
             await _write(bench.sandbox, self.path, edited)
@@ -171,12 +168,11 @@ class CallSystem(WorkTool):
     arguments: dict[str, Any] = {}
 
     async def perform(self, bench: Workbench) -> str:
-        systems = {
-            system.name: {tool.name: tool for tool in system.tools} for system in bench.session.systems
-        }
+        systems = {system.name: system for system in bench.session.systems}
         if self.system not in systems:
             raise ToolError(f"no system {self.system!r}. {suggest(self.system, systems)}")
-        if self.tool not in (tools := systems[self.system]):
+        tools = {tool.name: tool for tool in systems[self.system].tools}
+        if self.tool not in tools:
             raise ToolError(f"{self.system} has no tool {self.tool!r}. {suggest(self.tool, tools)}")
         arguments = without_unset(self.arguments, tools[self.tool].input_schema)
         return tokens.clip(await bench.session.call_system(self.system, self.tool, arguments), "ask for less")
@@ -242,10 +238,13 @@ async def _write(sandbox: Sandbox, path: str, data: bytes) -> None:
         raise ToolError(f"Error writing {path}: {error}") from error
 
 
-def _unreadable(path: str, error: SandboxFileError) -> ToolError:
-    if isinstance(error, SandboxFileMissingError):
-        return ToolError(f"Error: {path} not found")
-    return ToolError(f"Error reading {path}: {error}")
+async def _read(sandbox: Sandbox, path: str, offset: int, limit: int) -> Chunk:
+    try:
+        return await sandbox.read(path, offset=offset, limit=limit)
+    except SandboxFileMissingError as error:
+        raise ToolError(f"Error: {path} not found") from error
+    except SandboxFileError as error:
+        raise ToolError(f"Error reading {path}: {error}") from error
 
 
 def _footed(output: str, footer: str) -> str:

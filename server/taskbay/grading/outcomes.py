@@ -67,6 +67,11 @@ def error_files(error: BaseException) -> dict[str, bytes]:
     return {ERROR_FILE: printable("".join(traceback.format_exception(error))).encode()}
 
 
+def unscored(error: BaseException) -> Unscored:
+    """For an error that no submission can have caused."""
+    return Unscored(reason=describe(error), files=error_files(error))
+
+
 def final_outcome(run: Run, why_unscored: str | None = None) -> Outcome:
     """`info` always has `raw_reward`: what the benchmark's own grader says, with no control or guard."""
     is_ours = run.fault is not None and TABLE[run.fault].zero_needs is Evidence.NEVER

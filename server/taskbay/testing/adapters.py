@@ -112,9 +112,8 @@ class AdapterContract:
     def test_a_clumsy_agent_is_scored(self, adapter: Adapter[Any], tasks: list[Task]) -> None:
         async def play() -> None:
             async with Bay.open(f"contract={adapter.source.path}", **self._settings(adapter)) as bay:
-                for command in (
-                    [_EMPTY_WORKDIR, _WRECK_SANDBOX] if bay.provider.isolates else [_EMPTY_WORKDIR]
-                ):
+                commands = [_EMPTY_WORKDIR, _WRECK_SANDBOX] if bay.isolates else [_EMPTY_WORKDIR]
+                for command in commands:
                     view = await bay.start_episode(tasks[0].id)
                     with suppress(ToolError):
                         await bay.call(view.episode, "bash", command=command)

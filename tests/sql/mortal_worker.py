@@ -1,4 +1,4 @@
-"""Usage: mortal_worker.py DEATHS_FILE PATTERN TIMES SIGNAL PACKAGES MEMORY_MB PARENT
+"""Usage: mortal_worker.py DEATHS_FILE PATTERN TIMES SIGNAL PACKAGES FILE MEMORY_MB PARENT
 
 A SQL worker that is killed at each job whose verb or query matches, until the file counts so many deaths.
 """

@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from taskbay.adapters.sql import pool, runner
-from taskbay.model import ToolError
+from taskbay.model import InfraError, ToolError
 from taskbay_tools import sql_worker
 from tests.sql.support import ENDLESS, NUMBERS, bulk, grade, make_source, row, serving, start
 from tests.support import machine
@@ -49,7 +49,7 @@ def kill_at(tmp_path, monkeypatch):
         deaths.touch()
         wrapper = Path(__file__).with_name("mortal_worker.py")
         start = [sys.executable, "-IS", wrapper, deaths, word, str(times), str(cause.value)]
-        monkeypatch.setattr(sql_worker, "command", lambda memory_mb: [*start, *command(memory_mb)[-3:]])
+        monkeypatch.setattr(sql_worker, "command", lambda memory_mb: [*start, *command(memory_mb)[-4:]])
         own_pool = pool.Pool(1024)
         monkeypatch.setattr(runner, "shared_pool", lambda _: own_pool)
         return lambda: deaths.stat().st_size
@@ -158,6 +158,26 @@ async def test_a_starved_query_is_not_timed_out(source):
         assert (await grading).reward == 1
 
 
+async def test_a_frozen_worker_is_the_machinerys_fault_and_is_replaced(source, monkeypatch):
+    async with serving(source) as adapter:
+        await grade(adapter, "SELECT 1")
+        (worker,) = workers(source)
+        os.kill(worker, signal.SIGSTOP)
+        with monkeypatch.context() as patch, pytest.raises(InfraError, match="frozen"):
+            patch.setattr(sql_worker, "frozen_after", lambda _: 0.1)
+            await grade(adapter, f"{NAMES} -- right")
+        await until(lambda: not is_running(worker))
+        assert (await grade(adapter, f"{NAMES} -- right")).reward == 1
+
+
+async def test_in_bulk_workers_that_stay_frozen_give_null(source, kill_at, monkeypatch):
+    kill_at("right", cause=signal.SIGSTOP)
+    monkeypatch.setattr(sql_worker, "frozen_after", lambda _: 0.5)
+    async with serving(source) as adapter:
+        (outcome,) = await bulk(adapter, [(0, f"{NAMES} -- right")])
+    assert outcome.reward is None and "frozen" in outcome.reason
+
+
 async def test_auto_submit_takes_a_last_query_that_only_the_machine_kept_from_working(source, monkeypatch):
     async with serving(source, query_timeout_seconds=0.2) as adapter:
         session = await start(adapter)
@@ -208,8 +228,8 @@ async def test_two_thousand_episodes_at_once_each_get_their_own_results(source):
 async def test_a_busy_worker_dies_with_a_killed_server(source):
     job = ("preview", str(source / "dev_databases/shop/shop.sqlite"), 0, NEVER, ENDLESS, 1, 1, 1000)
     script = (
-        "import subprocess; from taskbay_tools import sql_worker as w; "
-        f"subprocess.run(w.command(99), input=w.frame([{job!r}]))"
+        "import subprocess; from taskbay_tools import child, sql_worker as w; "
+        f"subprocess.run(w.command(99), input=child.frame([{job!r}]))"
     )
     async with await anyio.open_process([sys.executable, "-c", script]) as server:
         try:

@@ -67,7 +67,14 @@ async def test_a_twin_carries_its_benchmarks_parser(tmp_path, family, log):
     machine.require_module("swebench")
     twin = await export(write_rows(tmp_path / "rows.jsonl", [ROWS[family]]), "made__up-1", tmp_path / "twin")
     suite = json.loads((twin / "tests/suite.json").read_text())
-    without_packages = [sys.executable, "-S", twin / "tests/taskbay/adapters/swe/verifier/upstream_child.py"]
+    # The twin's own `ask`, with a child that cannot see the installed packages either.
+    program = (
+        "import functools, json, sys; from taskbay.adapters.swe.verifier import upstream; "
+        "upstream.command = functools.partial(upstream.command, isolated=True); "
+        "question, arguments = json.load(sys.stdin); print(json.dumps(upstream.ask(question, **arguments)))"
+    )
     request = json.dumps([suite["parser"], {"log": log, **suite["parser_input"]}])
-    answer = subprocess.check_output(without_packages, input=request, text=True)
-    assert json.loads(answer) == {"answer": {"calc.A": "PASSED"}}
+    answer = subprocess.check_output(
+        [sys.executable, "-ES", "-c", program], input=request, text=True, cwd=twin / "tests"
+    )
+    assert json.loads(answer) == {"calc.A": "PASSED"}

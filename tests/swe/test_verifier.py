@@ -93,7 +93,7 @@ def test_an_id_that_the_row_lists_cut_is_still_found():
 
 
 def test_a_parser_process_that_keeps_dying_is_the_machinerys_fault(monkeypatch):
-    monkeypatch.setattr(upstream.sys, "executable", "false")
+    monkeypatch.setattr("sys.executable", "false")
     with pytest.raises(GradingError) as raised:
         upstream.ask("multiswe_modules")
     assert raised.value.fault is Fault.MACHINERY

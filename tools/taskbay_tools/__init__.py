@@ -1,1 +1,1 @@
-"""Edit, file windows and read-only SQL, on the standard library alone."""
+"""Edit, file windows, read-only SQL and child processes, on the standard library alone."""

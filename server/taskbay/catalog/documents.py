@@ -1,22 +1,21 @@
-"""The text of an office document or PDF, as a program: its suffix is the argument, its bytes the input.
+"""The text of an office document or PDF.
 
-A few kilobytes of any of these formats can ask for gigabytes or hours, so `previews` runs this in a
-process that it can stop. It imports nothing of ours, to start quickly.
+A few kilobytes of any of these formats can ask for gigabytes or hours, so `previews` runs this as a child
+process. It imports nothing of the server's, to start quickly.
 """
 
-import contextlib
 import io
-import logging
 import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
+
+from taskbay_tools import child
 
 MAX_CHARS = 500_000
 MAX_ROWS = 1_000
 MAX_COLUMNS = 64
 MAX_CELL_CHARS = 500
-MAX_MEMORY_BYTES = 2**30
+MAX_MEMORY_MB = 1024
 
 
 def table(rows: Iterable[Iterable[object]], max_rows: int = MAX_ROWS) -> Iterator[str]:
@@ -119,22 +118,16 @@ def text(suffix: str, data: bytes) -> str:
     return shown + (f"\n[the preview ends at {MAX_CHARS:,} characters]\n" if next(characters, "") else "")
 
 
-def _main() -> None:
-    with contextlib.suppress(ImportError, ValueError, OSError):  # Only Linux enforces this limit.
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_DATA, (MAX_MEMORY_BYTES, MAX_MEMORY_BYTES))
-    warnings.simplefilter("ignore")
-    logging.disable()
-    # openpyxl imports numpy if it can, which is slow and of no use in reading.
-    sys.modules["numpy"] = None  # type: ignore[assignment]
+def _reply(request: tuple[str, bytes]) -> dict[str, str]:
     try:
-        sys.stdout.buffer.write(text(sys.argv[1], sys.stdin.buffer.read()).encode(errors="replace"))
+        return {"text": text(*request).encode(errors="replace").decode()}  # A PDF may give lone surrogates.
     except MemoryError:
-        sys.exit(f"it unpacks to over {MAX_MEMORY_BYTES >> 20:,} MB")
+        return {"error": f"it unpacks to over {MAX_MEMORY_MB:,} MB"}
     except Exception as error:
-        sys.exit(f"it is damaged, encrypted or of another format ({type(error).__name__})")
+        return {"error": f"it is damaged, encrypted or of another format ({type(error).__name__})"}
 
 
 if __name__ == "__main__":
-    _main()
+    # openpyxl imports numpy if it can, which is slow and of no use in reading.
+    sys.modules["numpy"] = None  # type: ignore[assignment]
+    child.serve(_reply, MAX_MEMORY_MB)

@@ -4,14 +4,14 @@ import contextlib
 import csv
 import io
 import json
-import subprocess
-import sys
 from functools import lru_cache
 from pathlib import PurePosixPath
 
 from taskbay.catalog import documents
 from taskbay.extras import missing_extra
 from taskbay.model import InputError
+from taskbay_tools.child import command
+from taskbay_tools.parent import Child, ChildError, ChildTimeoutError
 
 TIMEOUT_SECONDS = 30
 CSV_ROWS = 60
@@ -46,14 +46,16 @@ def _suffix(name: str) -> str:
 def _document(suffix: str, data: bytes) -> str:
     if missing := missing_extra("mimo", documents.READERS[suffix][0]):
         raise InputError(f"that {missing}")
-    command = [sys.executable, "-P", documents.__file__, suffix]
     try:
-        reader = subprocess.run(command, input=data, capture_output=True, timeout=TIMEOUT_SECONDS)
-    except subprocess.TimeoutExpired:
+        with contextlib.closing(Child(command(documents.__file__))) as reader:
+            reply = reader.ask((suffix, data), TIMEOUT_SECONDS)
+    except ChildTimeoutError:
         raise InputError(f"reading it takes over {TIMEOUT_SECONDS} s") from None
-    if reader.returncode:
-        raise InputError(reader.stderr.decode(errors="replace").strip()[-200:] or "its reader crashed")
-    return reader.stdout.decode()
+    except ChildError:
+        raise InputError("its reader crashed") from None
+    if "error" in reply:
+        raise InputError(reply["error"])
+    return str(reply["text"])
 
 
 def _csv(data: bytes) -> str:

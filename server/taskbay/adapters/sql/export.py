@@ -13,8 +13,6 @@ from taskbay.model import Task
 from taskbay_tools.sql_grade import Rule
 
 _SCRIPTS = Path(__file__).with_name("scripts")
-_TOOLS = Path(taskbay_tools.__file__).parent
-_GRADER_FILES = ("__init__.py", "sql.py", "sql_compare.py", "sql_grade.py", "sql_worker.py")
 _SERVER = Path(__file__).parents[2]
 _FAULT_FILES = ("adapters/sql/faults.py", "grading/faults.py", "grading/procedure.py")
 _ANSWER = "/app/answer.sql"
@@ -59,7 +57,7 @@ def export_task(
             "test.sh": _SCRIPTS / "test.sh",
             "verify.py": _SCRIPTS / "verify.py",
             "key.json": json.dumps(key, indent=2),
-            **{f"taskbay_tools/{name}": _TOOLS / name for name in _GRADER_FILES},
+            "taskbay_tools": Path(taskbay_tools.__file__).parent,
             **{f"taskbay/{name}": _SERVER / name for name in _FAULT_FILES},
             **_with_logs(copies),
         },

@@ -6,76 +6,25 @@ This is plain asyncio, because every turn of the event loop shows in a round tri
 """
 
 import asyncio
-import marshal
+import math
 import os
-import signal
-import subprocess
-from contextlib import suppress
-from typing import cast
+from collections import deque
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from taskbay.model import InfraError
 from taskbay_tools import sql_worker
-from taskbay_tools.sql_worker import HEADER, LAST_WORDS, SLOW, Job, Reply
+from taskbay_tools.parent import AsyncChild, ChildError, ChildKilledError, ChildTimeoutError
+from taskbay_tools.sql_worker import CRASHED, KILLED, LAST_WORDS, SLOW, Job, Reply
 
 QUICK_LANE = min(max(os.cpu_count() or 2, 2), 16)
 SLOW_LANE = max(QUICK_LANE, 8)
 _MAX_IDLE = QUICK_LANE + 2
 _ATTEMPTS = 3
+_MAX_BATCH_JOBS = 128
+_MAX_BATCH_BYTES = 2**20
 
-
-class _Worker(asyncio.SubprocessProtocol):
-    transport: asyncio.SubprocessTransport
-
-    def __init__(self) -> None:
-        self.gone: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self.replies: list[Reply] | None = None
-        self._is_slow = False
-        self._received = bytearray()
-        self._waiter: asyncio.Future[None] | None = None
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.SubprocessTransport, transport)
-
-    def pipe_data_received(self, fd: int, data: bytes | str) -> None:
-        self._received += cast(bytes, data)
-        if self._received.startswith(SLOW):
-            del self._received[: len(SLOW)]
-            self._is_slow = True
-            self._wake()
-        size = len(self._received) - HEADER.size
-        if size > 0 and size == HEADER.unpack_from(self._received)[0]:
-            self.replies = marshal.loads(self._received[HEADER.size :])
-            self._received.clear()
-            self._wake()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.transport.close()
-        self.gone.set_result(None)
-        self._wake()
-
-    def send(self, job: bytes) -> None:
-        self._is_slow = False
-        cast(asyncio.WriteTransport, self.transport.get_pipe_transport(0)).write(job)
-
-    async def finishes(self, *, quickly: bool = False) -> bool:
-        """Waits until it has replied or died. With `quickly`, False as soon as its job proves slow."""
-        while self.replies is None and not self.gone.done():
-            if quickly and self._is_slow:
-                return False
-            self._waiter = self.gone.get_loop().create_future()
-            await self._waiter
-        return True
-
-    def kill(self) -> None:
-        # Not `transport.kill()`, which may reap the process behind the event loop's back.
-        if self.transport.get_returncode() is None:
-            with suppress(OSError):
-                os.kill(self.transport.get_pid(), getattr(signal, "SIGKILL", signal.SIGTERM))
-
-    def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)
+_Waiting = tuple[Job, asyncio.Future[Reply]]
 
 
 class Pool:
@@ -83,23 +32,27 @@ class Pool:
         self._command = sql_worker.command(memory_mb)
         self._quick = asyncio.Semaphore(QUICK_LANE)
         self._slow = asyncio.Semaphore(SLOW_LANE)
-        self._idle: list[_Worker] = []
-        self._dying: set[asyncio.Future[None]] = set()
+        self._idle: list[AsyncChild] = []
+        self._dying: set[asyncio.Task[int]] = set()
 
     async def run(self, job: Job) -> Reply:
         """The worker's reply. Jobs only read, so one whose worker dies is simply run again."""
-        request = sql_worker.frame([job])
         for _ in range(_ATTEMPTS):
-            replies, returncode = await self._attempt(request)
-            if replies:
-                return replies[0]
+            try:
+                return (await self._attempt([job]))[0]
+            except ChildKilledError:
+                reply = KILLED, "its worker is killed again and again"
+            except ChildError:
+                reply = CRASHED
             self._retire_idle()  # Whatever stopped it may have stopped them too.
-        return sql_worker.reply_of_dead(returncode)
+        return reply
 
     async def run_some(self, jobs: list[Job]) -> list[Reply]:
         """The replies to one or more of the first jobs. If the worker dies, each job is run alone."""
-        replies, _ = await self._attempt(sql_worker.frame(jobs))
-        return replies or [await self.run(job) for job in jobs]
+        try:
+            return await self._attempt(jobs)
+        except ChildError:
+            return [await self.run(job) for job in jobs]
 
     async def trim(self) -> None:
         """Stops the workers that have no job. The pool stays usable."""
@@ -107,62 +60,53 @@ class Pool:
         if self._dying:
             await asyncio.wait(self._dying)
 
-    async def _attempt(self, request: bytes) -> tuple[list[Reply] | None, int]:
-        """The replies or, if the worker dies, its exit status."""
-        await self._quick.acquire()
-        lane: asyncio.Semaphore | None = self._quick
+    async def _attempt(self, jobs: list[Job]) -> list[Reply]:
+        """Raises `ChildError` if the worker dies, and `InfraError` if it is frozen."""
+        seconds = sql_worker.frozen_after(jobs[0][3])
         worker = None
+        replies: Any = SLOW
         try:
-            worker = await self._assign(request)
-            if not await worker.finishes(quickly=True):
+            async with self._quick:
+                worker = await self._assign(jobs)
+                replies = await worker.receive(seconds)
+            if replies == SLOW:
                 if self._slow.locked():
                     self._retire(worker)
                     worker = None
-                self._quick.release()
-                lane = None
-                await self._slow.acquire()
-                lane = self._slow
-                worker = worker or await self._assign(request)
-                await worker.finishes()
-            return worker.replies, worker.transport.get_returncode() or 0
+                async with self._slow:
+                    worker = worker or await self._assign(jobs)
+                    while replies == SLOW:
+                        replies = await worker.receive(seconds)
+            if replies[-1][0] not in LAST_WORDS and len(self._idle) < _MAX_IDLE:
+                self._idle.append(worker)
+                worker = None
+            return list(replies)
+        except ChildTimeoutError:
+            self._retire_idle()
+            raise InfraError(f"a SQL worker is frozen: it gave no reply in {seconds:g} s") from None
         finally:
             if worker:
-                self._take_back(worker)
-            if lane:
-                lane.release()
+                self._retire(worker)
 
-    async def _assign(self, request: bytes) -> _Worker:
-        while self._idle and self._idle[-1].gone.done():
+    async def _assign(self, jobs: list[Job]) -> AsyncChild:
+        while self._idle and self._idle[-1].process.returncode is not None:
             self._idle.pop()
-        worker = self._idle.pop() if self._idle else await self._start()
-        worker.send(request)
-        return worker
-
-    async def _start(self) -> _Worker:
         try:
-            # In a session of its own, Ctrl-C does not reach it before the server has decided what to do.
-            _, worker = await asyncio.get_running_loop().subprocess_exec(
-                _Worker, *self._command, stderr=subprocess.DEVNULL, start_new_session=True
-            )
+            worker = self._idle.pop() if self._idle else await AsyncChild.start(self._command)
         except OSError as error:
             raise InfraError(f"cannot start a SQL worker: {error}") from error
+        worker.send(jobs)
         return worker
-
-    def _take_back(self, worker: _Worker) -> None:
-        if worker.replies and worker.replies[-1][0] not in LAST_WORDS and len(self._idle) < _MAX_IDLE:
-            worker.replies = None
-            self._idle.append(worker)
-        else:
-            self._retire(worker)
 
     def _retire_idle(self) -> None:
         while self._idle:
             self._retire(self._idle.pop())
 
-    def _retire(self, worker: _Worker) -> None:
+    def _retire(self, worker: AsyncChild) -> None:
         worker.kill()
-        self._dying.add(worker.gone)
-        worker.gone.add_done_callback(self._dying.discard)
+        death = asyncio.create_task(worker.process.wait())
+        self._dying.add(death)
+        death.add_done_callback(self._dying.discard)
 
 
 _pools: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, Pool]] = WeakKeyDictionary()
@@ -173,3 +117,55 @@ def shared_pool(memory_mb: int) -> Pool:
     if memory_mb not in pools:
         pools[memory_mb] = Pool(memory_mb)
     return pools[memory_mb]
+
+
+class Batches:
+    """Sends many callers' jobs to a worker together: a short query costs less than its own round trip."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._waiting: deque[_Waiting] = deque()
+        self._senders: set[asyncio.Task[None]] = set()
+
+    async def run(self, job: Job) -> Reply:
+        """As `Pool.run`."""
+        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
+        self._waiting.append((job, reply))
+        if len(self._senders) < QUICK_LANE:
+            self._senders.add(asyncio.create_task(self._send()))
+        return await reply
+
+    def cancel(self) -> None:
+        for sender in self._senders:
+            sender.cancel()
+
+    async def _send(self) -> None:
+        while batch := self._next_batch():
+            try:
+                replies = await self._pool.run_some([job for job, _ in batch])
+            except Exception as error:
+                self._waiting.extendleft(reversed(batch[1:]))
+                if not batch[0][1].done():
+                    batch[0][1].set_exception(error)
+                continue
+            self._waiting.extendleft(reversed(batch[len(replies) :]))
+            for (_, future), reply in zip(batch, replies, strict=False):
+                if not future.done():
+                    future.set_result(reply)
+        self._senders -= {asyncio.current_task()}
+
+    def _next_batch(self) -> list[_Waiting]:
+        """No more than this sender's share, so that a few long jobs still run side by side."""
+        count = min(_MAX_BATCH_JOBS, math.ceil(len(self._waiting) / QUICK_LANE))
+        batch: list[_Waiting] = []
+        size = 0
+        while len(batch) < count:
+            size += job_bytes(self._waiting[0][0])
+            if batch and size > _MAX_BATCH_BYTES:
+                break
+            batch.append(self._waiting.popleft())
+        return batch
+
+
+def job_bytes(job: Job) -> int:
+    return sum([len(part) for part in job if type(part) in (str, bytes)])

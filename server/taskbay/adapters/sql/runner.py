@@ -8,9 +8,8 @@ from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
-from taskbay.adapters.sql.batches import Batches, job_bytes
 from taskbay.adapters.sql.options import LEAST_MEMORY_MB, SqlOptions
-from taskbay.adapters.sql.pool import Pool, shared_pool
+from taskbay.adapters.sql.pool import Batches, Pool, job_bytes, shared_pool
 from taskbay.model import InfraError
 from taskbay_tools.sql import version
 from taskbay_tools.sql_grade import Ask, is_volatile

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from shlex import quote
 
+import taskbay_tools
 from taskbay.adapters.export import (
     PATCH_VERIFIER_LINES,
     Files,
@@ -36,7 +37,10 @@ def export_task(
         config=patch_config(working, suite.timeout_seconds, added_paths(suite.gold or "")),
         environment=_image(task, working, base_image),
         tests={
-            **_image(task, grading, base_image, *PATCH_VERIFIER_LINES),
+            **_image(
+                task, grading, base_image, *PATCH_VERIFIER_LINES, "COPY taskbay_tools /tests/taskbay_tools"
+            ),
+            "taskbay_tools": Path(taskbay_tools.__file__).parent,
             **patch_verifier(grader, asdict(suite), "adapters/swe/runners", "adapters/swe/verifier"),
             **_upstream_parser(task, suite),
         },

@@ -5,21 +5,15 @@ A page can flood whatever drives its browser with requests and messages, so that
 
 import contextlib
 import os
-import pickle
 import shutil
 import signal
-import subprocess
-import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 import anyio
-from anyio.abc import Process
 from anyio.lowlevel import RunVar
-from anyio.streams.buffered import BufferedByteReceiveStream
-from pydantic import ConfigDict
 
 from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.adapters.mimo.work import unpack_work
@@ -28,17 +22,18 @@ from taskbay.grading.machine import run_in_time
 from taskbay.model import Frozen, InfraError, JsonObject
 from taskbay.sandboxes.base import Result, Sandbox
 from taskbay.sandboxes.usage import CpuMeter
+from taskbay_tools.child import command
+from taskbay_tools.parent import AsyncChild, ChildError, ChildTimeoutError
 
 from . import browser
 
 PACE = 1.0
 """Multiplies every pause."""
 ENTRY = "index.html"
-STARTED = b"started"
+STARTED = "started"
 
 _START_SECONDS = 90
 _CLOSE_SECONDS = 3
-_MAX_REPORT_BYTES = 2**27
 _turns = RunVar[anyio.Semaphore]("webdev_turns")
 
 
@@ -52,8 +47,6 @@ class Job:
 
 
 class Rendering(Frozen):
-    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
-
     screenshot: bytes
     small_screenshot: bytes
     """For a judge that refuses the other, or a long page would be left without a score."""
@@ -80,49 +73,44 @@ async def render(archive: bytes, options: MimoOptions) -> Rendering:
 
 
 async def _render(job: Job) -> Rendering:
-    process = await anyio.open_process(
-        [sys.executable, "-P", "-m", f"{__package__}.worker"],
-        stderr=subprocess.DEVNULL,
-        env={**os.environ, "TMPDIR": str(job.launcher.parent)},
-        start_new_session=True,
-    )
+    program = command(str(Path(__file__).with_name("worker.py")))
+    child = await AsyncChild.start(program, {**os.environ, "TMPDIR": str(job.launcher.parent)})
     try:
-        worker = _Worker(process)
-        started = await worker.run(pickle.dumps(job), timeout=_START_SECONDS)
-        if started.head != STARTED:
-            raise InfraError(f"{browser.program(job.options)} did not start: {started.text}")
+        worker = _Worker(child)
+        child.send(job)
+        await worker.run("", timeout=_START_SECONDS)
+        if worker.reply != STARTED:
+            raise InfraError(f"{browser.program(job.options)} did not start: {worker.reply}")
         seconds = job.options.render_timeout_seconds
-        result = await run_in_time(cast(Sandbox, worker), "", timeout=seconds, what="the page")
+        await run_in_time(cast(Sandbox, worker), "", timeout=seconds, what="the page")
         with anyio.move_on_after(_CLOSE_SECONDS):
-            await process.wait()
+            await child.process.wait()
     finally:
         # The browser ends when its pipe to this group closes.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+            os.killpg(child.process.pid, signal.SIGKILL)
         with anyio.CancelScope(shield=True):
-            await process.aclose()
-    if not result.head.startswith(b"{"):
-        raise GradingError(f"the page broke the browser: {result.text}")
-    return Rendering.model_validate_json(result.head)
+            await child.process.wait()
+    if isinstance(worker.reply, str):
+        raise GradingError(f"the page broke the browser: {worker.reply}")
+    return Rendering.model_validate(worker.reply)
 
 
 class _Worker:
     """The worker and its browser, with the two methods of a sandbox that `run_in_time` calls."""
 
-    def __init__(self, process: Process) -> None:
-        assert process.stdin and process.stdout
-        self._stdin = process.stdin
-        self._lines = BufferedByteReceiveStream(process.stdout)
-        self.cpu_use = CpuMeter(lambda other: other.pid == process.pid).read
+    def __init__(self, child: AsyncChild) -> None:
+        self._child = child
+        self.reply: Any = None
+        self.cpu_use = CpuMeter(lambda other: other.pid == child.process.pid).read
 
-    async def run(self, message: Any, *, timeout: float) -> Result:
-        """Sends `message`, if any, and waits for the next line."""
+    async def run(self, _command: str, *, timeout: float) -> Result:
+        """Waits for the next reply. In place of none, `reply` says why."""
         try:
-            with anyio.fail_after(timeout):
-                if message:
-                    await self._stdin.send(message)
-                return Result(0, await self._lines.receive_until(b"\n", _MAX_REPORT_BYTES))
-        except TimeoutError:
-            return Result(None, b"its driver hung", timed_out=True)
-        except (anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError):
-            return Result(None, b"its driver ended")
+            self.reply = await self._child.receive(timeout)
+        except ChildTimeoutError:
+            self.reply = "its driver hung"
+            return Result(None, self.reply.encode(), timed_out=True)
+        except ChildError:
+            self.reply = "its driver ended"
+        return Result(0, b"")

@@ -1,24 +1,21 @@
-"""The process that `render` starts: a job on its input; a line when the browser is up, then the pictures."""
+"""The child of `render`. It gets a job, and sends `STARTED` and the pictures, or an error's text."""
 
 import contextlib
 import io
 import math
 import os
-import pickle
 import shutil
 import signal
-import sys
-import threading
 from pathlib import Path
 
 import anyio
 from PIL import Image
 from playwright.async_api import Browser, Error, FloatRect, Page, Playwright, ViewportSize, async_playwright
 
+from taskbay.adapters.mimo.webdev.render import ENTRY, STARTED, Job, Rendering
+from taskbay.adapters.mimo.webdev.traffic import MAX_LISTED, ORIGIN, Traffic, excerpt
 from taskbay.model import JsonObject
-
-from .render import ENTRY, STARTED, Job, Rendering
-from .traffic import MAX_LISTED, ORIGIN, Traffic, excerpt
+from taskbay_tools import child
 
 LOAD_SECONDS = 25
 JPEG_QUALITY = 75
@@ -32,18 +29,13 @@ async def _work(job: Job) -> None:
     async with async_playwright() as playwright:
         try:
             chromium, isolation = await _launch(playwright, job)
-            _say(STARTED)
+            child.send(STARTED)
             rendering = await _shoot(chromium, job)
         except Error as error:
-            _say(excerpt(error.message).encode())
+            child.send(excerpt(error.message))
             return
         rendering.info.update(browser=chromium.version, browser_isolation=isolation)
-        _say(rendering.model_dump_json().encode())
-
-
-def _say(data: bytes) -> None:
-    sys.stdout.buffer.write(data.replace(b"\n", b" ") + b"\n")
-    sys.stdout.buffer.flush()
+        child.send(rendering.model_dump())
 
 
 async def _launch(playwright: Playwright, job: Job) -> tuple[Browser, str]:
@@ -121,13 +113,12 @@ def _shrink(screenshot: bytes, max_pixels: int, max_side: float = math.inf) -> b
     return smaller.getvalue()
 
 
-def _end_with_the_server(job: Job) -> None:
-    os.read(sys.stdin.fileno(), 1)
+def _clean_up(job: Job) -> None:
     shutil.rmtree(job.launcher.parent, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":
-    received = pickle.load(sys.stdin.buffer)
-    threading.Thread(target=_end_with_the_server, args=(received,), daemon=True).start()
+    received = child.receive()
+    child.watch(lambda: _clean_up(received))
     anyio.run(_work, received)

@@ -2,15 +2,14 @@
 
 import asyncio
 import json
-import subprocess
 import sys
-from io import BytesIO
 from pathlib import Path
 
 from taskbay.adapters.sql.faults import run_of_verdict
 from taskbay.grading.faults import Run
 from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay_tools import sql_worker
+from taskbay_tools.parent import AsyncChild, ChildError, ChildTimeoutError
 from taskbay_tools.sql import MAX_SQL_BYTES
 from taskbay_tools.sql_grade import Rule, grade
 
@@ -31,11 +30,20 @@ async def main(answer_file: Path, logs: Path) -> None:
     key = json.loads((HERE / "key.json").read_text())
 
     async def ask(verb: str, database: str, *arguments: object) -> sql_worker.Reply:
-        job = sql_worker.frame([(verb, str(HERE / database), None, key["seconds"], *arguments)])
-        worker = subprocess.run(sql_worker.command(key["memory_mb"]), input=job, stdout=subprocess.PIPE)
-        replies = sql_worker.read_frame(BytesIO(worker.stdout.removeprefix(sql_worker.SLOW)))
-        # Alone in its container, a worker is killed only for its memory.
-        status, value = replies[0] if replies else sql_worker.reply_of_dead(0)
+        worker = await AsyncChild.start(sql_worker.command(key["memory_mb"]))
+        worker.send([(verb, str(HERE / database), None, key["seconds"], *arguments)])
+        replies = sql_worker.SLOW
+        try:
+            while replies == sql_worker.SLOW:
+                replies = await worker.receive(sql_worker.frozen_after(key["seconds"]))
+        except ChildTimeoutError:
+            sys.exit("No reward: the SQL worker is frozen")
+        except ChildError:  # Alone in its container, a worker is killed only for its memory.
+            return sql_worker.CRASHED
+        finally:
+            worker.kill()
+            await worker.process.wait()
+        status, value = replies[0]
         if status == sql_worker.UNREADABLE:
             sys.exit(f"No reward: cannot read {database}: {value}")
         return status, value

@@ -7,13 +7,15 @@ So their packages' `__init__` files are skipped and those clients are stood in f
 import json
 import re
 import sys
-from contextlib import redirect_stdout
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from taskbay_tools import child
+
+_MEMORY_MB = 4096
 _PACKAGES = ("swebench", "swesmith", "multi_swe_bench")
 _UNUSED = """
     datasets dataclasses_json docker docker.models.containers dotenv ghapi ghapi.all requests tqdm unidiff
@@ -106,17 +108,16 @@ def sources(parser: str, arguments: dict[str, Any]) -> dict[str, str]:
     return files
 
 
-def _reply(question: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _reply(request: tuple[str, dict[str, Any]]) -> dict[str, Any]:
+    question, arguments = request
     try:
-        with redirect_stdout(sys.stderr):
-            return {"answer": globals()[question](**arguments)}
+        answer = globals()[question](**arguments)
+        return {"answer": json.loads(json.dumps(answer))}  # A parser may give subclasses of dict and str.
     except Exception as error:
         return {"error": type(error).__name__}  # Its message may quote the log.
 
 
 if __name__ == "__main__":
-    # An exported task has its copies of the packages here. Our siblings must not pass for top-level modules.
-    sys.path[0] = str(Path(__file__).with_name("vendor"))
+    sys.path.insert(0, str(Path(__file__).with_name("vendor")))  # An exported task's copies of the packages.
     sys.modules.update({name: _Unused(name) for name in _UNUSED.split()})
-    for line in sys.stdin.buffer:
-        print(json.dumps(_reply(*json.loads(line))), flush=True)
+    child.serve(_reply, _MEMORY_MB)

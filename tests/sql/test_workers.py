@@ -164,7 +164,7 @@ async def test_a_frozen_worker_is_the_machinerys_fault_and_is_replaced(source, m
         (worker,) = workers(source)
         os.kill(worker, signal.SIGSTOP)
         with monkeypatch.context() as patch, pytest.raises(InfraError, match="frozen"):
-            patch.setattr(sql_worker, "frozen_after", lambda _: 0.1)
+            patch.setattr(pool, "_frozen_after", lambda _: 0.1)
             await grade(adapter, f"{NAMES} -- right")
         await until(lambda: not is_running(worker))
         assert (await grade(adapter, f"{NAMES} -- right")).reward == 1
@@ -172,7 +172,7 @@ async def test_a_frozen_worker_is_the_machinerys_fault_and_is_replaced(source, m
 
 async def test_in_bulk_workers_that_stay_frozen_give_null(source, kill_at, monkeypatch):
     kill_at("right", cause=signal.SIGSTOP)
-    monkeypatch.setattr(sql_worker, "frozen_after", lambda _: 0.5)
+    monkeypatch.setattr(pool, "_frozen_after", lambda _: 0.5)
     async with serving(source) as adapter:
         (outcome,) = await bulk(adapter, [(0, f"{NAMES} -- right")])
     assert outcome.reward is None and "frozen" in outcome.reason

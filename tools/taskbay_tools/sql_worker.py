@@ -21,11 +21,10 @@ Reply = tuple[str, Any]
 
 OK, FAILED, TIMEOUT, EXHAUSTED = "ok", "failed", "timeout", "exhausted"
 """FAILED and TIMEOUT are the query's doing. EXHAUSTED, no memory left or a crash, may be."""
-UNREADABLE, KILLED = "unreadable", "killed"
-"""The database cannot be read; the worker was ended from outside."""
+BROKEN, KILLED = "broken", "killed"
+"""The database cannot be read, or no worker works; the worker was ended from outside."""
 LAST_WORDS = (TIMEOUT, EXHAUSTED)
 """After these a worker takes no more jobs: it has exited, or what is left of its heap may fail them."""
-CRASHED: Reply = EXHAUSTED, "out of memory, or a crash: the query's process keeps dying"
 SLOW = "slow"
 MAX_GOLD_BYTES = 64 * 2**20
 
@@ -39,11 +38,6 @@ _QUICK_CLOCK_SECONDS = 5
 
 def command(memory_mb: int) -> list[str]:
     return child.command(__file__, str(memory_mb), isolated=True)
-
-
-def frozen_after(seconds: float) -> float:
-    """How long by the clock to wait for a job of so many seconds: long enough for a very busy machine."""
-    return 30 + 20 * seconds
 
 
 def _run_gold(db: sqlite3.Connection, sql: str, comparator: str) -> tuple[bytes, int]:
@@ -112,7 +106,7 @@ class _Worker:
             return EXHAUSTED, f"out of memory: a query may use {self._memory_mb} MB"
         except sqlite3.Error as error:
             self._open.pop((path, version), None)  # It may have cached a badly read page.
-            return UNREADABLE, str(error)
+            return BROKEN, f"cannot read the database {path}: {error}"
 
     def _time_out(self) -> None:
         try:

@@ -14,7 +14,12 @@ from taskbay_tools.sql_grade import Rule
 
 _SCRIPTS = Path(__file__).with_name("scripts")
 _SERVER = Path(__file__).parents[2]
-_FAULT_FILES = ("adapters/sql/faults.py", "grading/faults.py", "grading/procedure.py")
+_SERVER_FILES = (
+    "adapters/sql/faults.py",
+    "adapters/sql/pool.py",
+    "grading/faults.py",
+    "grading/procedure.py",
+)
 _ANSWER = "/app/answer.sql"
 _INSTRUCTIONS = f"""The SQLite database is /app/database.sqlite. Explore it like this:
 
@@ -58,7 +63,7 @@ def export_task(
             "verify.py": _SCRIPTS / "verify.py",
             "key.json": json.dumps(key, indent=2),
             "taskbay_tools": Path(taskbay_tools.__file__).parent,
-            **{f"taskbay/{name}": _SERVER / name for name in _FAULT_FILES},
+            **{f"taskbay/{name}": _SERVER / name for name in _SERVER_FILES},
             **_with_logs(copies),
         },
         solution={"solve.sh": f"#!/bin/sh\nprintf '%s' {shlex.quote(gold)} > {_ANSWER}\n"},

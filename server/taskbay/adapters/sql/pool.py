@@ -3,6 +3,7 @@
 A job starts in the quick lane, which is as wide as the machine. If its worker finds it slow, it moves to the
 slow lane or, if that is full, is stopped and queued there. So endless queries hold up only other slow ones.
 This is plain asyncio, because every turn of the event loop shows in a round trip of 0.2 ms.
+Exported tasks carry a copy, so it imports nothing of the server's.
 """
 
 import asyncio
@@ -12,10 +13,9 @@ from collections import deque
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from taskbay.model import InfraError
 from taskbay_tools import sql_worker
 from taskbay_tools.parent import AsyncChild, ChildError, ChildKilledError, ChildTimeoutError
-from taskbay_tools.sql_worker import CRASHED, KILLED, LAST_WORDS, SLOW, Job, Reply
+from taskbay_tools.sql_worker import BROKEN, EXHAUSTED, KILLED, LAST_WORDS, SLOW, Job, Reply
 
 QUICK_LANE = min(max(os.cpu_count() or 2, 2), 16)
 SLOW_LANE = max(QUICK_LANE, 8)
@@ -43,7 +43,7 @@ class Pool:
             except ChildKilledError:
                 reply = KILLED, "its worker is killed again and again"
             except ChildError:
-                reply = CRASHED
+                reply = EXHAUSTED, "out of memory, or a crash: the query's process keeps dying"
             self._retire_idle()  # Whatever stopped it may have stopped them too.
         return reply
 
@@ -61,8 +61,8 @@ class Pool:
             await asyncio.wait(self._dying)
 
     async def _attempt(self, jobs: list[Job]) -> list[Reply]:
-        """Raises `ChildError` if the worker dies, and `InfraError` if it is frozen."""
-        seconds = sql_worker.frozen_after(jobs[0][3])
+        """Raises `ChildError` if the worker dies."""
+        seconds = _frozen_after(jobs[0][3])
         worker = None
         replies: Any = SLOW
         try:
@@ -83,7 +83,9 @@ class Pool:
             return list(replies)
         except ChildTimeoutError:
             self._retire_idle()
-            raise InfraError(f"a SQL worker is frozen: it gave no reply in {seconds:g} s") from None
+            return [(BROKEN, f"a SQL worker is frozen: it gave no reply in {seconds:g} s")]
+        except OSError as error:
+            return [(BROKEN, f"cannot start a SQL worker: {error}")]
         finally:
             if worker:
                 self._retire(worker)
@@ -91,10 +93,7 @@ class Pool:
     async def _assign(self, jobs: list[Job]) -> AsyncChild:
         while self._idle and self._idle[-1].process.returncode is not None:
             self._idle.pop()
-        try:
-            worker = self._idle.pop() if self._idle else await AsyncChild.start(self._command)
-        except OSError as error:
-            raise InfraError(f"cannot start a SQL worker: {error}") from error
+        worker = self._idle.pop() if self._idle else await AsyncChild.start(self._command)
         worker.send(jobs)
         return worker
 
@@ -107,6 +106,11 @@ class Pool:
         death = asyncio.create_task(worker.process.wait())
         self._dying.add(death)
         death.add_done_callback(self._dying.discard)
+
+
+def _frozen_after(seconds: float) -> float:
+    """How long by the clock to wait for a job of so many seconds: long enough for a very busy machine."""
+    return 30 + 20 * seconds
 
 
 _pools: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[int, Pool]] = WeakKeyDictionary()

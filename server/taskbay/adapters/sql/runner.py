@@ -13,7 +13,7 @@ from taskbay.adapters.sql.pool import Batches, Pool, job_bytes, shared_pool
 from taskbay.model import InfraError
 from taskbay_tools.sql import version
 from taskbay_tools.sql_grade import Ask, is_volatile
-from taskbay_tools.sql_worker import EXHAUSTED, KILLED, MAX_GOLD_BYTES, UNREADABLE, Job, Reply
+from taskbay_tools.sql_worker import BROKEN, EXHAUSTED, KILLED, MAX_GOLD_BYTES, Job, Reply
 
 _CACHE_BYTES = MAX_GOLD_BYTES + 2**23  # The largest result fits, with its query.
 _ENTRY_OVERHEAD_BYTES = 4000
@@ -28,7 +28,7 @@ class Runner:
     async def ask(
         self, verb: str, database: str, sql: str, *arguments: object, via: Batches | None = None
     ) -> Reply:
-        """A worker's reply. Raises `InfraError` if the database cannot be read.
+        """A worker's reply. Raises `InfraError` if the database cannot be read or no worker works.
 
         Each gold runs once, and so does an answer that several samples of a task have in common.
         """
@@ -69,8 +69,8 @@ class Runner:
                 status, value = await small.run(job)
             finally:
                 await small.trim()
-        if status == UNREADABLE:
-            raise InfraError(f"cannot read the database {job[1]}: {value}")
+        if status == BROKEN:
+            raise InfraError(value)
         return status, value
 
     def _remember(self, job: Job, reply: Reply) -> Reply:

@@ -6,12 +6,12 @@ import sys
 from pathlib import Path
 
 from taskbay.adapters.sql.faults import run_of_verdict
+from taskbay.adapters.sql.pool import Pool
 from taskbay.grading.faults import Run
 from taskbay.grading.procedure import run_with_retries, why_unscored
-from taskbay_tools import sql_worker
-from taskbay_tools.parent import AsyncChild, ChildError, ChildTimeoutError
 from taskbay_tools.sql import MAX_SQL_BYTES
 from taskbay_tools.sql_grade import Rule, grade
+from taskbay_tools.sql_worker import BROKEN, EXHAUSTED, KILLED, Reply
 
 HERE = Path(__file__).resolve().parent
 
@@ -28,24 +28,15 @@ def read_answer(path: Path) -> str | None:
 
 async def main(answer_file: Path, logs: Path) -> None:
     key = json.loads((HERE / "key.json").read_text())
+    pool = Pool(key["memory_mb"])
 
-    async def ask(verb: str, database: str, *arguments: object) -> sql_worker.Reply:
-        worker = await AsyncChild.start(sql_worker.command(key["memory_mb"]))
-        worker.send([(verb, str(HERE / database), None, key["seconds"], *arguments)])
-        replies = sql_worker.SLOW
-        try:
-            while replies == sql_worker.SLOW:
-                replies = await worker.receive(sql_worker.frozen_after(key["seconds"]))
-        except ChildTimeoutError:
-            sys.exit("No reward: the SQL worker is frozen")
-        except ChildError:  # Alone in its container, a worker is killed only for its memory.
-            return sql_worker.CRASHED
-        finally:
-            worker.kill()
-            await worker.process.wait()
-        status, value = replies[0]
-        if status == sql_worker.UNREADABLE:
-            sys.exit(f"No reward: cannot read {database}: {value}")
+    async def ask(verb: str, database: str, *arguments: object) -> Reply:
+        status, value = await pool.run((verb, str(HERE / database), None, key["seconds"], *arguments))
+        await pool.trim()
+        if status == BROKEN:
+            sys.exit(f"No reward: {value}")
+        if status == KILLED:  # Alone in its container, a worker is killed only for its memory.
+            return EXHAUSTED, "out of memory"
         return status, value
 
     async def run_once() -> Run:

@@ -82,7 +82,7 @@ def multiswe_modules() -> dict[str, str]:
     return {
         f"{org}/{name}": ".".join(path.relative_to(root).with_suffix("").parts)
         for path in sorted((root / "multi_swe_bench" / "harness" / "repos").rglob("*.py"))
-        for org, name in _REGISTRATION.findall(path.read_text(encoding="utf-8", errors="replace"))
+        for org, name in _REGISTRATION.findall(path.read_text(encoding="utf-8"))
     }
 
 

@@ -6,10 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from taskbay.surfaces.explorer import wording
+from taskbay.surfaces.explorer.charts import plot, treemap
 from taskbay.surfaces.explorer.diffs import compare, read_patch
-from taskbay.surfaces.explorer.plot import plot
-from taskbay.surfaces.explorer.prose import prose
-from taskbay.surfaces.explorer.treemap import treemap
+from taskbay.surfaces.explorer.wording import prose
 from tests.explorer.samples import Html
 
 quick = settings(max_examples=50)

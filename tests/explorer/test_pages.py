@@ -140,7 +140,7 @@ async def test_a_run_shows_the_reports_figures_and_follows_a_regrade(serve):
 
 
 async def test_a_long_run_is_summed_up_only_once_it_is_opened(serve, monkeypatch):
-    monkeypatch.setattr("taskbay.surfaces.explorer.pages.runs._QUICK_EPISODES", 2)
+    monkeypatch.setattr("taskbay.surfaces.explorer.run_pages._QUICK_EPISODES", 2)
     monkeypatch.setattr("taskbay.episodes.store._RESULTS_PER_READ", 2)
     site = await serve()
     for answer in ("42", "0", "0", "0", "0"):

@@ -1,39 +1,43 @@
-"""The explorer's routes, and what every response has in common."""
+"""Answering a request for a page: signing in, the routes, and what every response has in common."""
 
+import hmac
+import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from http import HTTPStatus
+from urllib.parse import quote, urlencode
 
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import RedirectResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from taskbay.bay import Bay
 from taskbay.model import InfraError, InputError, NotFoundError, describe
-from taskbay.surfaces.access import Access
-from taskbay.surfaces.explorer.gate import Gate
-from taskbay.surfaces.explorer.pages import browse, episodes, messages, task
-from taskbay.surfaces.explorer.pages.runs import RunPages
+from taskbay.surfaces.access import Access, bearer
+from taskbay.surfaces.explorer import episode_pages, task_pages
+from taskbay.surfaces.explorer.addresses import Address
 from taskbay.surfaces.explorer.rendering import ASSETS, Page, render
+from taskbay.surfaces.explorer.run_pages import RunPages
 
-_PAGES: dict[str, Callable[[Bay, QueryParams], Awaitable[Page | Response]]] = {
-    "/": browse.tasksets,
-    "/tasks": browse.tasks,
-    "/random": browse.random_task,
-    "/task": task.overview,
-    "/task/prompt": task.prompt,
-    "/task/files": task.files,
-    "/task/file": task.file,
-    "/task/raw": task.raw_file,
-    "/task/tables": task.tables,
-    "/task/table": task.table,
-    "/task/systems": task.systems,
-    "/task/episodes": task.episodes,
-    "/episodes": episodes.listing,
-    "/episode": episodes.episode,
-    "/episode/step": episodes.whole_step,
-    "/episode/raw": episodes.raw_file,
-    "/episode/messages": messages.messages,
+_PAGES: dict[str, Callable[[Bay, Address], Awaitable[Page | Response]]] = {
+    "/": task_pages.tasksets,
+    "/tasks": task_pages.tasks,
+    "/random": task_pages.random_task,
+    "/task": task_pages.overview,
+    "/task/prompt": partial(task_pages.tab, template="prompt"),
+    "/task/files": task_pages.files,
+    "/task/file": task_pages.file,
+    "/task/raw": task_pages.task_file,
+    "/task/tables": task_pages.tables,
+    "/task/table": task_pages.table,
+    "/task/systems": partial(task_pages.tab, template="systems"),
+    "/task/episodes": task_pages.task_episodes,
+    "/episodes": episode_pages.listing,
+    "/episode": episode_pages.episode,
+    "/episode/step": episode_pages.whole_step,
+    "/episode/raw": episode_pages.raw_file,
+    "/episode/messages": episode_pages.messages,
 }
 _HEADERS = {
     "Content-Security-Policy": (
@@ -47,6 +51,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _STATUSES = [(NotFoundError, 404), (InputError, 400), (InfraError, 503), (Exception, 500)]
+_MAX_FORM_BYTES = 16_384
 
 
 class Explorer:
@@ -74,10 +79,10 @@ class Explorer:
         if stop := await self._gate.check(request):
             return stop
         if request.method not in ("GET", "HEAD"):
-            return _problem(405, "The explorer is read-only. MCP clients connect to /mcp.", Allow="GET, HEAD")
+            return _problem(405, "The explorer is read-only. MCP clients connect to /mcp.")
         if path not in self._pages:
             return _problem(404, "There is no page at this address.")
-        return await self._pages[path](self._bay, request.query_params)
+        return await self._pages[path](self._bay, Address(request))
 
     async def _rendered(self, request: Request, answer: Page | Response) -> Response:
         if isinstance(answer, Response):
@@ -85,5 +90,58 @@ class Explorer:
         return await render(answer, request, has_session=self._gate.has_session(request))
 
 
-def _problem(status: int, message: str, **headers: str) -> Page:
-    return Page("problem", {"status": HTTPStatus(status), "message": message}, status, headers)
+def _problem(status: int, message: str) -> Page:
+    return Page("problem", status, status=HTTPStatus(status), message=message)
+
+
+class Gate:
+    """Signing in: the operator's token, given once, is exchanged for a cookie."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        # Browsers send a host's cookies to all its ports, so this opens the pages and nothing else.
+        self._session = secrets.token_urlsafe(32)
+
+    def has_session(self, request: Request) -> bool:
+        return hmac.compare_digest(request.cookies.get(_cookie(request), "").encode(), self._session.encode())
+
+    async def check(self, request: Request) -> Page | Response | None:
+        """What to answer in place of the page that was asked for, if anything."""
+        if request.method == "POST" and request.scope["path"] == "/sign-out":
+            response = RedirectResponse("/", 303)
+            response.delete_cookie(_cookie(request))
+            return response
+        token = request.query_params.get("token")
+        if request.method == "POST":
+            token = await _posted_token(request)
+        if token is not None:
+            if self._access.is_operator(token.strip()):
+                return self._sign_in(request)
+            return Page("sign_in", 401, refused=True)
+        header_token = bearer(request.headers.get("authorization", ""))
+        if self.has_session(request) or self._access.is_operator(header_token):
+            return None
+        return Page("sign_in", 401, refused=False)
+
+    def _sign_in(self, request: Request) -> Response:
+        query = urlencode([pair for pair in request.query_params.multi_items() if pair[0] != "token"])
+        path = "/" + quote(request.scope["path"].lstrip("/"))  # Two slashes would name another host.
+        response = RedirectResponse(f"{path}?{query}" if query else path, 303)
+        if self._access.operator_token is not None:
+            secure = request.scope["scheme"] == "https"
+            response.set_cookie(_cookie(request), self._session, httponly=True, samesite="lax", secure=secure)
+        return response
+
+
+def _cookie(request: Request) -> str:
+    """Named by port, so that signing in to one server does not sign out of another."""
+    return f"taskbay-{request.scope['server'][1]}"
+
+
+async def _posted_token(request: Request) -> str | None:
+    body = b""
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_FORM_BYTES:
+            return None
+    return QueryParams(body).get("token")

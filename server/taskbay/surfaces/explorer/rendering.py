@@ -1,32 +1,36 @@
-"""Templates and the few static files."""
+"""Responses: pages from templates, the few static files, and the files of tasks and agents."""
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from pathlib import Path
+import re
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
 
 from anyio import to_thread
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from jinja2.runtime import Macro
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
 from taskbay.model import printable
 from taskbay.surfaces.explorer import diffs, wording
-from taskbay.surfaces.explorer.addresses import Here, url
-from taskbay.surfaces.explorer.prose import prose
-from taskbay.surfaces.explorer.treemap import treemap
+from taskbay.surfaces.explorer.addresses import Address, url
+from taskbay.surfaces.explorer.charts import treemap
 
 _FOLDER = Path(__file__).parent
 _ASSET_TYPES = {"explorer.css": "text/css", "explorer.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _ASSET_HEADERS = {"Cache-Control": "max-age=86400"}
+_STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "GET, HEAD"}}
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
 
 
-@dataclass(frozen=True)
 class Page:
-    template: str
-    context: Mapping[str, object]
-    status: int = 200
-    headers: Mapping[str, str] = field(default_factory=dict)
+    def __init__(self, template: str, status: int = 200, /, **context: object) -> None:
+        self.template, self.status, self.context = template, status, context
 
 
 ASSETS = {
@@ -49,12 +53,27 @@ _templates.globals.update(
     treemap=treemap,
     read_patch=diffs.read_patch,
     compare=diffs.compare,
+    is_image=lambda name: name.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp")),
 )
-_templates.filters.update(wording.FILTERS, prose=prose)
+_templates.filters.update({function.__name__: function for function in wording.FILTERS})
+# Every template may use the macros of parts.html.
+_parts = vars(_templates.get_template("parts.html").module)
+_templates.globals.update({name: part for name, part in _parts.items() if isinstance(part, Macro)})
 
 
 async def render(page: Page, request: Request, *, has_session: bool) -> Response:
     """In a thread, since long diffs and briefs must not hold up the agents that share this server."""
-    context = {**page.context, "here": Here(request), "has_session": has_session}
+    context = {**page.context, "here": Address(request), "has_session": has_session}
     html = await to_thread.run_sync(lambda: _templates.get_template(f"{page.template}.html").render(context))
-    return HTMLResponse(printable(html), page.status, page.headers)
+    return HTMLResponse(printable(html), page.status, _STATUS_HEADERS.get(page.status))
+
+
+def download(name: str, data: bytes) -> Response:
+    """Shows a raster image, and only ever saves anything else. The bytes decide: an agent picks any name."""
+    image = next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
+    filename = quote(PurePosixPath(name).name, safe="")
+    headers = {
+        "Content-Disposition": f"{'inline' if image else 'attachment'}; filename*=UTF-8''{filename}",
+        "Content-Security-Policy": "default-src 'none'; sandbox",
+    }
+    return Response(data, headers=headers, media_type=image or "application/octet-stream")

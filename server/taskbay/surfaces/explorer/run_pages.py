@@ -5,18 +5,16 @@ from dataclasses import dataclass, field
 
 from anyio import Lock, to_thread
 from cachetools import LRUCache
-from starlette.datastructures import QueryParams
 
 from taskbay.bay import Bay
 from taskbay.episodes.views import RunCard
 from taskbay.model import NotFoundError, suggest
 from taskbay.runs.reports.summary import Outcomes, Summary
-from taskbay.surfaces.explorer.addresses import Pager, number, required
-from taskbay.surfaces.explorer.plot import Plot, plot
+from taskbay.surfaces.explorer.addresses import Address
+from taskbay.surfaces.explorer.charts import Plot, plot
 from taskbay.surfaces.explorer.rendering import Page
 
 _RUNS = 25
-_FACET_VALUES = 30
 _KEPT_REPORTS = 200
 # What a page may read in passing: for the list, or for each update of a live run.
 _QUICK_EPISODES = 10_000
@@ -41,18 +39,18 @@ class RunPages:
         self._last_read: tuple[RunCard, Outcomes] | None = None
         self._long_read = Lock()
 
-    async def listing(self, bay: Bay, query: QueryParams) -> Page:
-        cards, offset = await bay.list_runs(), number(query)
+    async def listing(self, bay: Bay, here: Address) -> Page:
+        cards = await bay.list_runs()
         rows, room = [], _QUICK_EPISODES
-        for card in cards[offset : offset + _RUNS]:
+        for card in cards[here.offset : here.offset + _RUNS]:
             report = self._kept(card)
             if report is None and card.episodes <= room:
                 report, room = await self._report(bay, card), room - card.episodes
             rows.append((card, report))
-        return Page("runs", {"rows": rows, "pager": Pager(offset, len(rows), len(cards), _RUNS)})
+        return Page("runs", rows=rows, pager=here.pager(rows, len(cards), _RUNS))
 
-    async def run(self, bay: Bay, query: QueryParams) -> Page:
-        name = required(query, "name")
+    async def run(self, bay: Bay, here: Address) -> Page:
+        name = here.required("name")
         cards = {card.name: card for card in await bay.list_runs()}
         if name not in cards:
             raise NotFoundError(f"no run {name!r}. {suggest(name, cards)}")
@@ -61,20 +59,14 @@ class RunPages:
         # One long read at a time, so that a reload waits for the report that is being made.
         async with nullcontext() if is_quick else self._long_read:
             report = self._kept(card) or await self._report(bay, card)
-            facet = query["by"] if query.get("by") in report.facets else next(iter(report.facets), None)
+            facet = (
+                here.query["by"] if here.query.get("by") in report.facets else next(iter(report.facets), None)
+            )
             if facet and facet not in report.splits:
-                report.splits[facet] = await to_thread.run_sync(
-                    _split, await self._outcomes(bay, card), facet
-                )
-        context = {
-            "run": card,
-            "report": report,
-            "facet": facet,
-            "most_groups": _FACET_VALUES,
-            "latest": (await bay.list_episodes(run=name, limit=10)).episodes,
-            "is_live": is_quick,
-        }
-        return Page("run", context)
+                groups = await to_thread.run_sync((await self._outcomes(bay, card)).by_facet, facet)
+                report.splits[facet] = sorted(groups.items(), key=lambda group: -group[1].tasks)
+        latest = (await bay.list_episodes(run=name, limit=10)).episodes
+        return Page("run", run=card, report=report, facet=facet, latest=latest, is_live=is_quick)
 
     def _kept(self, card: RunCard) -> Report | None:
         made_of, report = self._reports.get(card.name, (None, None))
@@ -100,7 +92,3 @@ def _make_report(outcomes: Outcomes) -> Report:
         plot=plot(rewards) if rewards else None,
         facets=[name for name, values in outcomes.facets().items() if len(values) > 1],
     )
-
-
-def _split(outcomes: Outcomes, facet: str) -> list[tuple[str, Summary]]:
-    return sorted(outcomes.by_facet(facet).items(), key=lambda group: -group[1].tasks)

@@ -1,1 +1,0 @@
-"""Each page is a function of the `Bay` and the address's query."""

@@ -3,15 +3,18 @@
 import json
 import logging
 import os
+import re
 import sqlite3
+import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
+from uuid import uuid4
 
 import anyio
 from pydantic import BaseModel, ValidationError
@@ -22,7 +25,6 @@ from taskbay.adapters.hub import HubCopy, open_hub
 from taskbay.adapters.rows import read_text, reading
 from taskbay.catalog.config import CommonOptions, TasksetConfig
 from taskbay.catalog.index import LAYOUT_VERSION, Index, build_index
-from taskbay.catalog.versions import code_version, file_version
 from taskbay.model import (
     BadRow,
     InfraError,
@@ -42,6 +44,7 @@ OptionsT = TypeVar("OptionsT", bound=BaseModel)
 # Looking for changes may take up to a twentieth of the time, however many files a source has.
 _CHECK_PAUSE_FACTOR = 20
 _INLINE_CHECK_SECONDS = 0.001
+_MAX_CODE_FILES = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +143,7 @@ class Taskset:
     def _fingerprint(self, adapter: Adapter[Any]) -> str:
         listing = [self.common.only] if self.common.only else []
         with reading(self._path):
-            return file_version([*adapter.watched(), *listing])
+            return _file_version([*adapter.watched(), *listing])
 
     def _load(self, may_index: bool) -> Snapshot:
         adapter = self._type(self.source, self._options)
@@ -156,7 +159,7 @@ class Taskset:
 
     def _index(self, adapter: Adapter[Any], fingerprint: str, may_index: bool) -> Index:
         settings = digest(self.name, self._path, self._type, self._options, self.common.only)
-        version = digest(LAYOUT_VERSION, fingerprint, code_version(self._type))
+        version = digest(LAYOUT_VERSION, fingerprint, _code_version(self._type))
         path = self._cache / "index" / f"{settings}-{version}.sqlite"
         try:
             return Index(path)
@@ -245,3 +248,46 @@ def _listed_tasks(path: Path) -> set[str]:
                 f"{path}, line {number}: expected a ref, or JSON with `task` and `ok`"
             ) from error
     return listed
+
+
+def _file_version(paths: Iterable[Path]) -> str:
+    """A digest that changes when the files do."""
+    stamps = []
+    for path in sorted(map(str, paths)):
+        try:
+            stat = os.stat(path)
+            stamps.append(f"{path} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}")
+        except OSError:
+            stamps.append(path)
+    return digest(*stamps)
+
+
+def _code_version(adapter: type) -> str:
+    """Changes with the class and its bases: their packages, with sub-packages and data files."""
+    files: set[Path] = set()
+    for base in adapter.__mro__:
+        if base.__module__ in sys.stdlib_module_names:
+            continue
+        module = sys.modules.get(base.__module__)
+        file = Path(getattr(module, "__file__", None) or "")
+        if "<locals>" in base.__qualname__ or not file.is_file():
+            return uuid4().hex  # No file tells what a class from a function or a notebook does.
+        files.update(_files_under([file.parent] if getattr(module, "__package__", "") else _named_in(file)))
+    return _file_version(files)
+
+
+def _named_in(module: Path) -> list[Path]:
+    """A module with no package, and what it names of all that lies beside it."""
+    words = {module.stem, *map(os.fsdecode, re.findall(rb"[\w-]+", module.read_bytes()))}
+    return sorted(path for path in module.parent.iterdir() if path.name.partition(".")[0] in words)
+
+
+def _files_under(roots: list[Path]) -> list[Path]:
+    """The nearest first, up to a bound: a package may hold a whole data set."""
+    paths, files = list(roots), []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+        elif len(paths) < _MAX_CODE_FILES and path.name != "__pycache__":
+            paths += sorted(path.glob("[!.]*"))[:_MAX_CODE_FILES]
+    return files

@@ -5,7 +5,6 @@ from typing import Any
 
 import mcp_types as types
 from mcp.server import Server
-from mcp.shared.exceptions import MCPError
 
 from taskbay.bay import Bay
 from taskbay.episodes.tools import GetTaskPrompt, agent_tools
@@ -30,7 +29,7 @@ def agent_server(bay: Bay, episode: str | Callable[[Context], str], prompt_tool:
     """
     episode_of = (lambda _: episode) if isinstance(episode, str) else episode
 
-    async def list_tools(context: Context, params: object) -> types.ListToolsResult:
+    async def list_tools(context: Context) -> list[types.Tool]:
         view = await bay.view_episode(episode_of(context))
         if view.status == "starting":  # Its systems may tell their tools only once they run.
             view = await bay.view_episode(view.episode, PATIENCE_SECONDS)
@@ -40,13 +39,10 @@ def agent_server(bay: Bay, episode: str | Callable[[Context], str], prompt_tool:
                 if tool.name == PROMPT_TOOL:
                     tool.name = _DISPLACED_TOOL
             tools.append(types.Tool(**GetTaskPrompt.spec(PROMPT_TOOL).model_dump()))
-        return types.ListToolsResult(tools=tools)
+        return tools
 
-    async def call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
-        id, name, arguments = episode_of(context), params.name, params.arguments or {}
-        return await toolbox.respond(context, lambda: run_tool(id, name, arguments))
-
-    async def run_tool(id: str, name: str, arguments: dict[str, Any]) -> str:
+    async def run_tool(context: Context, name: str, arguments: dict[str, Any]) -> str:
+        id = episode_of(context)
         if prompt_tool and name == PROMPT_TOOL:
             return await _prompt_window(bay, id, GetTaskPrompt.parse(arguments).offset)
         if prompt_tool and name == _DISPLACED_TOOL:
@@ -56,24 +52,12 @@ def agent_server(bay: Bay, episode: str | Callable[[Context], str], prompt_tool:
             return tokens.clip(text, f"{PROMPT_TOOL} gives the whole prompt")
         return text
 
-    async def list_prompts(context: Context, params: object) -> types.ListPromptsResult:
-        return types.ListPromptsResult(prompts=[PROMPT])
-
-    async def get_prompt(context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
-        if params.name != PROMPT.name:
-            raise MCPError(code=types.INVALID_PARAMS, message=f"the one prompt is {PROMPT.name!r}")
-        text = types.TextContent(text=full_prompt(await bay.view_episode(episode_of(context))))
-        return types.GetPromptResult(messages=[types.PromptMessage(role="user", content=text)])
+    async def prompt_text(context: Context, arguments: object) -> str:
+        return full_prompt(await bay.view_episode(episode_of(context)))
 
     live = bay.live_episode(episode) if isinstance(episode, str) else None
-    return toolbox.new_server(
-        "taskbay-agent",
-        instructions=_instructions(live, prompt_tool),
-        on_list_tools=list_tools,
-        on_call_tool=call_tool,
-        on_list_prompts=list_prompts,
-        on_get_prompt=get_prompt,
-    )
+    told = _instructions(live, prompt_tool)
+    return toolbox.new_server("taskbay-agent", list_tools, run_tool, PROMPT, prompt_text, instructions=told)
 
 
 def _instructions(view: EpisodeView | None, prompt_tool: bool) -> str:

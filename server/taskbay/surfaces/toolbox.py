@@ -1,6 +1,7 @@
 """What both MCP servers share: running a tool, and turning what it gives into a bounded result."""
 
 from collections.abc import Awaitable, Callable
+from functools import partial
 from importlib.metadata import version
 from itertools import count, islice
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import anyio
 import mcp_types as types
 from mcp.server import Server, ServerRequestContext
+from mcp.shared.exceptions import MCPError
 from opentelemetry import trace
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -24,23 +26,52 @@ _HEARTBEAT_SECONDS = 5
 _MAX_TEXT_TOKENS = tokens.MAX_TOKENS + 500
 
 
-def new_server(name: str, **handlers: Any) -> Server[Any]:
-    # None of our arguments travels in a header, so the SDK need not list the tools on every call.
-    server = Server(name, version=version("taskbay"), get_tool_input_schema=lambda _: None, **handlers)
+def new_server(
+    name: str,
+    list_tools: Callable[[Context], Awaitable[list[types.Tool]]],
+    run_tool: Callable[[Context, str, dict[str, Any]], Awaitable[Reply]],
+    prompt: types.Prompt,
+    prompt_text: Callable[[Context, dict[str, str]], Awaitable[str]],
+    **options: Any,
+) -> Server[Any]:
+    """A server with tools and one prompt. A tool's failure becomes a result that starts with `Error`."""
+
+    async def on_list_tools(context: Context, params: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=await list_tools(context))
+
+    async def on_call_tool(context: Context, params: types.CallToolRequestParams) -> types.CallToolResult:
+        work = partial(run_tool, context, params.name, params.arguments or {})
+        if not (context.meta and "progress_token" in context.meta):
+            return await _outcome(work)
+        async with anyio.create_task_group() as group:
+            group.start_soon(_beat, context)
+            result = await _outcome(work)
+            group.cancel_scope.cancel()
+        return result
+
+    async def on_list_prompts(context: Context, params: object) -> types.ListPromptsResult:
+        return types.ListPromptsResult(prompts=[prompt])
+
+    async def on_get_prompt(context: Context, params: types.GetPromptRequestParams) -> types.GetPromptResult:
+        if params.name != prompt.name:
+            raise MCPError(code=types.INVALID_PARAMS, message=f"the one prompt is {prompt.name!r}")
+        text = types.TextContent(text=await prompt_text(context, params.arguments or {}))
+        return types.GetPromptResult(messages=[types.PromptMessage(role="user", content=text)])
+
+    server = Server(
+        name,
+        version=version("taskbay"),
+        on_list_tools=on_list_tools,
+        on_call_tool=on_call_tool,
+        on_list_prompts=on_list_prompts,
+        on_get_prompt=on_get_prompt,
+        # None of our arguments travels in a header, so the SDK need not list the tools on every call.
+        get_tool_input_schema=lambda _: None,
+        **options,
+    )
     if isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider):
         server.middleware.clear()  # It only makes spans, which nobody has asked for.
     return server
-
-
-async def respond(context: Context, work: Callable[[], Awaitable[Reply]]) -> types.CallToolResult:
-    """Any failure becomes a result that starts with `Error`."""
-    if not (context.meta and "progress_token" in context.meta):
-        return await _outcome(work)
-    async with anyio.create_task_group() as group:
-        group.start_soon(_beat, context)
-        result = await _outcome(work)
-        group.cancel_scope.cancel()
-    return result
 
 
 def text_result(text: str, *, is_error: bool = False) -> types.CallToolResult:

@@ -10,8 +10,7 @@ from typer.main import get_command
 
 from taskbay.cli import build_app
 from taskbay.episodes.tools import WORK_TOOLS
-from taskbay.surfaces.operator import tool_list
-from taskbay.surfaces.resources import TEMPLATES
+from taskbay.surfaces.operator import TEMPLATES, tool_list
 
 NOTICE = "Generated from the code by `python docs/generate.py`."
 

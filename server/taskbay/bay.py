@@ -15,14 +15,14 @@ from cachetools import LRUCache
 
 from taskbay import demo
 from taskbay.adapters.base import Adapter, HasTables, NoSolutionError
-from taskbay.catalog import export, files, predictions, search, tables
+from taskbay.catalog import files, predictions, search, sources, tables
 from taskbay.catalog.config import home_folder, load_config
+from taskbay.catalog.files import Workspaces
 from taskbay.catalog.predictions import Answer, Grade
 from taskbay.catalog.search import Filters
 from taskbay.catalog.sources import Needs, SourceView, key_digests, source_files, source_view, task_needs
 from taskbay.catalog.tasksets import Catalog, Entry
 from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
-from taskbay.catalog.workspaces import Workspaces
 from taskbay.episodes import cleaning, servers
 from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
@@ -304,7 +304,7 @@ class Bay:
 
     async def export_task(self, task: str, folder: Path) -> None:
         """Writes it in Harbor's layout, answers included, as the new `folder`."""
-        await export.export_task(self.catalog.resolve(task), folder)
+        await sources.export_task(self.catalog.resolve(task), folder)
 
     def read_answers(self, path: Path) -> list[Answer | Grade]:
         """In file order. A row that cannot be graded is a `Grade` already, with no reward and its fault."""

@@ -10,7 +10,7 @@ from tests.support.leaks import assert_no_leak
 
 async def test_every_demo_gold_returns_rows_and_earns_1():
     async with Bay.open(demo.FOLDERS["demo-sql"]) as bay:
-        views = [await bay.solve(entry.task.ref) for entry in bay.catalog.entries()]
+        views = [await bay.solve(card.ref) for card in await bay.all_tasks()]
     assert len(views) >= 12
     assert {(view.reward, view.info["gold_empty"]) for view in views} == {(1, 0)}
 

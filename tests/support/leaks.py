@@ -10,7 +10,7 @@ from mcp.shared.exceptions import MCPError
 from taskbay.adapters.base import NoSolutionError
 from taskbay.surfaces.agent import agent_server
 from taskbay.surfaces.operator import operator_server
-from taskbay.surfaces.resources import file_uri, task_uri
+from taskbay.surfaces.operator_tools import file_uri, task_uri
 
 ESCAPES = ["..", "../tests", "../solution", "../tests/test.sh", "/", "tests", "solution", ".git/packed-refs"]
 

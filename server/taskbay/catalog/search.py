@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from taskbay.catalog.taskset import Taskset
 from taskbay.catalog.tasksets import Catalog
 from taskbay.catalog.views import Card, FacetCounts, Hits, Tasksets, TasksetView
-from taskbay.model import BadRow, InputError, NotFoundError, Task, printable, suggest
+from taskbay.model import BadRow, InputError, NotFoundError, printable, suggest
 
 Filters = Mapping[str, str | Sequence[str]]
 MAX_PAGE = 100
@@ -16,21 +16,15 @@ FACET_VALUES = 30
 _FAILURES_SHOWN = 50
 
 
-def card(task: Task) -> Card:
-    return Card(ref=task.ref, title=task.title, facets=task.facets)
-
-
-def describe_tasksets(catalog: Catalog, facet_values: int = FACET_VALUES) -> Tasksets:
+def describe_tasksets(catalog: Catalog, facet_values: int) -> Tasksets:
     views, cut = [], set[str]()
     for taskset in catalog.select(None):
         index = taskset.snapshot.index
         facets, longer = _count_facets({taskset: index.everything}, facet_values)
         cut.update(longer)
-        faults = (
-            [BadRow(file=str(taskset.source.path), cause=str(taskset.load_error))]
-            if taskset.load_error
-            else []
-        )
+        failed = list(index.failures)
+        if taskset.load_error:
+            failed.insert(0, BadRow(file=str(taskset.source.path), cause=str(taskset.load_error)))
         views.append(
             TasksetView(
                 name=taskset.name,
@@ -38,8 +32,8 @@ def describe_tasksets(catalog: Catalog, facet_values: int = FACET_VALUES) -> Tas
                 count=index.count,
                 facets=facets,
                 reward_design=taskset.snapshot.adapter.reward_design,
-                failed_count=len(faults) + len(index.failures),
-                failed=[*faults, *index.failures[:_FAILURES_SHOWN]],
+                failed_count=len(failed),
+                failed=failed[:_FAILURES_SHOWN],
             )
         )
     notes = [_facet_note(sorted(cut))]
@@ -55,7 +49,7 @@ def search(
     filters: Filters,
     limit: int,
     cursor: str | None,
-    facet_values: int = FACET_VALUES,
+    facet_values: int,
 ) -> Hits:
     if limit < 0 or not (cursor or "0").isdecimal() or len(cursor or "") > 12:
         raise InputError("limit must not be negative, and cursor must be a `next_cursor` of this search")
@@ -113,7 +107,8 @@ def _page(catalog: Catalog, matches: dict[Taskset, int], query: str, offset: int
         count = members.bit_count()
         if offset < count and len(cards) < limit:
             positions = taskset.snapshot.index.page(members, query, offset, limit - len(cards))
-            cards += [card(catalog.entry(taskset, position).task) for position in positions]
+            tasks = (catalog.entry(taskset, position).task for position in positions)
+            cards += [Card(ref=task.ref, title=task.title, facets=task.facets) for task in tasks]
         offset = max(0, offset - count)
     return cards
 

@@ -1,19 +1,24 @@
-"""What commands are told of the sources and of what their tasks need. None of it is a secret."""
+"""What commands ask of the sources: where they are, what a task needs, its key's digest and its export."""
 
+import shutil
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from taskbay.adapters.base import Options
+import anyio
+
+from taskbay.adapters.base import Exports, Options
 from taskbay.catalog.config import CommonOptions
 from taskbay.catalog.taskset import Taskset
 from taskbay.catalog.tasksets import Catalog, Entry
-from taskbay.model import BadRow, describe, digest
+from taskbay.model import BadRow, InputError, describe, digest
 from taskbay.sandboxes.base import Provider
 
 
 class SourceView(NamedTuple):
+    """None of it is a secret."""
+
     path: Path
     format: str
     task_count: int
@@ -68,3 +73,20 @@ def key_digests(catalog: Catalog, refs: Iterable[str]) -> dict[str, str]:
             if repeats[task.taskset]:
                 digests[ref] = digest(key_digest, task.image)
     return digests
+
+
+async def export_task(entry: Entry, folder: Path) -> None:
+    """In Harbor's layout. `folder` must not exist. After a failure, it does not."""
+    adapter = entry.adapter
+    if not isinstance(adapter, Exports):
+        raise InputError(f"{entry.taskset.format} tasks cannot be exported")
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot create {folder}: {error.strerror}") from error
+    try:
+        task = await entry.completed()
+        await anyio.to_thread.run_sync(lambda: adapter.export(task, entry.adapter.key(task), folder))
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise

@@ -5,11 +5,12 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
+from cachetools import LRUCache, cached
 from pydantic import JsonValue
 from pydantic_core import to_json
 
@@ -46,7 +47,7 @@ class OpenTable:
         """Blocks."""
         self._path, self._name = _locate(_chosen(databases, system), table)
         self._stamp = _stamp(self._path)
-        self._total = _count(self._path, self._stamp, self._name)
+        self._total = _count(self._path, self._name)
         if _tables(self._path).get(self._name) == "table":
             with suppress(sqlite3.Error):
                 db = connect(self._path)
@@ -95,13 +96,8 @@ def _fitting_short(cursor: Iterable[Any], room: int) -> list[list[Any]]:
     """As `_fitting`, where no cell can be long, so that one look at the whole page mostly does."""
     rows = list(map(list, cursor))
     text = to_json(rows, bytes_mode="hex")
-    if (
-        not tokens.fits(text, room)
-        or b"Infinity" in text
-        or bytes in set(map(type, chain.from_iterable(rows)))
-    ):
-        return _fitting(rows, room)
-    return rows
+    is_plain = b"Infinity" not in text and bytes not in set(map(type, chain.from_iterable(rows)))
+    return rows if is_plain and tokens.fits(text, room) else _fitting(rows, room)
 
 
 def _fitting(cursor: Iterable[Any], room: int) -> list[list[Any]]:
@@ -148,24 +144,20 @@ def _describe(system: str, path: Path, name: str) -> Table:
     try:
         with _reading(path) as db:
             fields = db.execute(f"PRAGMA table_xinfo({_quoted(name)})").fetchall()
-        rows = _count(path, _stamp(path), name) if _tables(path)[name] == "table" else None
+        rows = _count(path, name) if _tables(path)[name] == "table" else None
     except InputError:  # A broken view or a missing extension must not hide the other tables.
         fields, rows = [], None
     return Table(system=system, name=name, columns=[Column(name=f[1], type=f[2]) for f in fields], rows=rows)
 
 
+@cached(LRUCache(256), key=lambda path: (path, _stamp(path)), lock=Lock())
 def _tables(path: Path) -> dict[str, str]:
-    return _tables_at(path, _stamp(path))
-
-
-@lru_cache(256)
-def _tables_at(path: Path, stamp: tuple[int, ...]) -> dict[str, str]:
     with _reading(path) as db:
         return dict(db.execute(_TABLES).fetchall())
 
 
-@lru_cache(4096)
-def _count(path: Path, stamp: tuple[int, ...], table: str) -> int:
+@cached(LRUCache(4096), key=lambda path, table: (path, _stamp(path), table), lock=Lock())
+def _count(path: Path, table: str) -> int:
     with _reading(path) as db:
         return int(db.execute(f"SELECT count(*) FROM {_quoted(table)}").fetchone()[0])
 

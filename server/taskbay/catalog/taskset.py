@@ -202,11 +202,10 @@ def _locate(config: TasksetConfig, options: Mapping[str, Any], home: Path) -> tu
             raise InputError(f"{config.location}: no such file or folder")
         return path, None
     hub = open_hub(config.location, home / "cache" / "hub")
-    types = (
-        [registry.adapter_type(config.format, config.folder)]
-        if config.format
-        else registry.adapter_types().values()
-    )
+    if config.format:
+        types = [registry.adapter_type(config.format, config.folder)]
+    else:
+        types = list(registry.adapter_types().values())
     needed = {name for adapter in types for name in adapter.hub_files(hub.files, options)}
     if not needed:
         shown = registry.some_of(hub.files)

@@ -1,7 +1,7 @@
 """All the task sets being served, and the refs that name their tasks."""
 
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,10 +79,6 @@ class Catalog:
             "limits": taskset.limits.over(task.limits),
         }
         return Entry(taskset, snapshot, position, task.model_copy(update=update))
-
-    def entries(self) -> Iterator[Entry]:
-        for taskset in self.tasksets.values():
-            yield from (self.entry(taskset, position) for position in range(taskset.snapshot.index.count))
 
     async def find(self, ref: str) -> Entry:
         await self.refresh()

@@ -118,7 +118,7 @@ def _until_disconnect(receive: Receive) -> Iterator[None]:
         pending = asyncio.create_task(watch())
 
     with anyio.CancelScope() as call:
-        pending = asyncio.get_calls_loop().call_later(_UNWATCHED_SECONDS, start_watching)
+        pending = asyncio.get_running_loop().call_later(_UNWATCHED_SECONDS, start_watching)
         try:
             yield
         finally:

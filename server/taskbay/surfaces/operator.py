@@ -1,9 +1,13 @@
-"""The operator's MCP server, for harnesses, IDEs and probes: every tool, a prompt and completion of refs."""
+"""The operator's MCP server, for harnesses, IDEs and probes: tools, resources, a prompt and skills."""
 
+import base64
+import mimetypes
+import re
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import anyio
 import mcp_types as types
@@ -14,8 +18,8 @@ from mcp.shared.exceptions import MCPError
 from taskbay.bay import Bay
 from taskbay.episodes.arguments import Arguments
 from taskbay.episodes.tools import WORK_TOOLS, Submit
-from taskbay.model import InfraError, InputError, TaskbayError, suggest
-from taskbay.surfaces import resources, toolbox
+from taskbay.model import InfraError, InputError, NotFoundError, TaskbayError, describe, printable, suggest
+from taskbay.surfaces import toolbox
 from taskbay.surfaces.operator_tools import TOOLS, Call, Submitted, episode_result
 from taskbay.surfaces.toolbox import PATIENCE_SECONDS, Context, Reply
 
@@ -32,6 +36,16 @@ SOLVE = types.Prompt(
     arguments=[types.PromptArgument(name="task", description="A ref. With none, a random task.")],
 )
 TOOL_NAMES = (*TOOLS, *WORK_TOOLS)
+# Resources give raw bytes, and the whole of what a tool result has to cut.
+TEMPLATES = {
+    "taskbay://tasks/{task}": "A task as get_task gives it, uncut.",
+    "taskbay://tasks/{task}/grading": "A task's grading text, uncut.",
+    "taskbay://tasks/{task}/files/{+path}": "The bytes of a file in a task's workspace.",
+    "taskbay://episodes/{episode}": "An episode with its prompt and every step, uncut.",
+    "taskbay://episodes/{episode}/files/{+path}": "A file kept with an episode: its patch, a screenshot.",
+}
+_URI = re.compile(r"taskbay://(tasks|episodes)/(.+?)(?:/(grading)|/files/(.+))?", re.DOTALL)
+_Contents = types.TextResourceContents | types.BlobResourceContents
 
 
 def operator_server(bay: Bay, agent_access: AgentAccess = lambda context, episode: {}) -> Server[Any]:
@@ -71,8 +85,31 @@ def operator_server(bay: Bay, agent_access: AgentAccess = lambda context, episod
             refs = [card.ref for card in (await bay.search_tasks(query, taskset)).tasks]
         return types.CompleteResult(completion=types.Completion(values=refs))
 
-    handlers = {"instructions": INSTRUCTIONS, "on_completion": complete, **resources.handlers(bay)}
-    server = toolbox.new_server("taskbay", list_tools, run_tool, SOLVE, prompt_text, **handlers)
+    async def list_templates(context: Context, params: object) -> types.ListResourceTemplatesResult:
+        templates = [
+            types.ResourceTemplate(uri_template=uri, name=uri.removeprefix("taskbay://"), description=about)
+            for uri, about in TEMPLATES.items()
+        ]
+        return types.ListResourceTemplatesResult(resource_templates=templates)
+
+    async def read(context: Context, params: types.ReadResourceRequestParams) -> types.ReadResourceResult:
+        try:
+            return types.ReadResourceResult(contents=[await _contents(bay, params.uri)])
+        except Exception as error:
+            code = types.INVALID_PARAMS if isinstance(error, InputError) else types.INTERNAL_ERROR
+            raise MCPError(code=code, message=printable(describe(error)), data={"uri": params.uri}) from None
+
+    server = toolbox.new_server(
+        "taskbay",
+        list_tools,
+        run_tool,
+        SOLVE,
+        prompt_text,
+        instructions=INSTRUCTIONS,
+        on_completion=complete,
+        on_list_resource_templates=list_templates,
+        on_read_resource=read,
+    )
     apply_extensions(server, [Skills(skills_folder())])
     return server
 
@@ -117,3 +154,19 @@ async def _work(call: Call, name: str, given: dict[str, Any]) -> Reply:
         return await call.bay.call_tool(episode, name, given, wait_seconds=call.patience())
     view = await call.bay.submit(episode, Submit.parse(given).answer, wait_seconds=call.patience())
     return episode_result(Submitted, view, prompt=view.prompt if view.status == "running" else None)
+
+
+async def _contents(bay: Bay, uri: str) -> _Contents:
+    if not (match := _URI.fullmatch(uri)):
+        raise NotFoundError(f"no such resource. The forms are {', '.join(TEMPLATES)}")
+    kind, name, grading, path = (part and unquote(part) for part in match.groups())
+    if path:
+        read_file = bay.read_task_bytes if kind == "tasks" else bay.read_episode_file
+        data = await read_file(name, path)
+        media = mimetypes.guess_type(path)[0] or "application/octet-stream"
+        return types.BlobResourceContents(uri=uri, mime_type=media, blob=base64.b64encode(data).decode())
+    if grading:
+        text = await bay.get_grading(name)
+        return types.TextResourceContents(uri=uri, mime_type="text/markdown", text=text)
+    view = await bay.get_task(name) if kind == "tasks" else await bay.get_episode(name)
+    return types.TextResourceContents(uri=uri, mime_type="application/json", text=view.model_dump_json())

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
+from urllib.parse import quote
 
 import anyio
 import mcp_types as types
@@ -20,7 +21,6 @@ from taskbay.episodes.arguments import Arguments
 from taskbay.episodes.tools import Text
 from taskbay.episodes.views import EpisodePage, EpisodeView, Status, Step
 from taskbay.model import Frozen, JsonObject, Limits, System, clip
-from taskbay.surfaces import resources
 from taskbay.surfaces.toolbox import Reply, structured_result, text_result
 from taskbay_tools import tokens
 
@@ -161,13 +161,13 @@ async def get_task(call: Call, task: Ref) -> Reply:
     """Read a task before working on it: brief, the agent's exact prompt, set-up, and whether it can run
     here. Then use get_grading or start_episode."""
     view = await call.bay.get_task(task)
-    return structured_result(view, f"the whole is the resource {resources.task_uri(view.ref)}")
+    return structured_result(view, f"the whole is the resource {task_uri(view.ref)}")
 
 
 @_tool()
 async def get_grading(call: Call, task: Ref) -> Reply:
     """Read how a task's reward is decided. The answers are withheld."""
-    remedy = f"the whole is the resource {resources.task_uri(task)}/grading"
+    remedy = f"the whole is the resource {task_uri(task)}/grading"
     return tokens.clip(await call.bay.get_grading(task), remedy)
 
 
@@ -188,7 +188,7 @@ async def read_task_file(
     text = await call.bay.read_task_file(task, path, offset, limit)
     if not text.startswith(f"[{path} is a binary file"):
         return text
-    result = text_result(f"{text}\nIts bytes are the resource {resources.file_uri(task, path)}")
+    result = text_result(f"{text}\nIts bytes are the resource {file_uri(task, path)}")
     kind = _IMAGE_TYPES.get(Path(path).suffix.lower())
     if kind and len(data := await call.bay.read_task_bytes(task, path)) <= _MAX_IMAGE_BYTES:
         image = types.ImageContent(data=base64.b64encode(data).decode(), mime_type=f"image/{kind}")
@@ -234,7 +234,7 @@ async def get_episode(
     """An episode's status, reward and steps (from offset). wait_seconds, up to 45, waits for a start or
     a grade, or for a running episode to end. A null reward is no score, never a 0: read reason."""
     detail = await call.bay.get_episode(episode, call.patience(wait_seconds or 0), offset, _MOST_LISTED)
-    remedy = resources.whole_episode(episode)
+    remedy = _whole_episode(episode)
     steps = [_abridged(step, remedy) for step in detail.steps]
 
     async def transcript(most: int) -> Transcript:
@@ -288,7 +288,7 @@ async def grade(call: Call, task: Name, answer: Text) -> Reply:
 
 
 def episode_result(model: type[BaseModel], view: EpisodeView, **given: Any) -> Reply:
-    return structured_result(_excerpt(model, view, **given), resources.whole_episode(view.episode))
+    return structured_result(_excerpt(model, view, **given), _whole_episode(view.episode))
 
 
 async def _shrinking(limit: int, page: Callable[[int], Awaitable[ModelT]]) -> ModelT:
@@ -312,3 +312,15 @@ def _abridged(step: Step, remedy: str) -> Step:
         for name, value in step.arguments.items()
     }
     return step.model_copy(update={"arguments": arguments, "result": clip(step.result, _STEP_BYTES, remedy)})
+
+
+def task_uri(task: str) -> str:
+    return f"taskbay://tasks/{quote(task, safe='')}"
+
+
+def file_uri(task: str, path: str) -> str:
+    return f"{task_uri(task)}/files/{quote(path)}"
+
+
+def _whole_episode(episode: str) -> str:
+    return f"the whole is the resource taskbay://episodes/{episode}"

@@ -16,8 +16,7 @@ from taskbay.bay import Bay
 from taskbay.model import InfraError, InputError, NotFoundError, describe
 from taskbay.surfaces.access import Access, bearer
 from taskbay.surfaces.explorer import episode_pages, task_pages
-from taskbay.surfaces.explorer.addresses import Address
-from taskbay.surfaces.explorer.rendering import ASSETS, Page, render
+from taskbay.surfaces.explorer.pages import ASSETS, Address, Page, render
 from taskbay.surfaces.explorer.run_pages import RunPages
 
 _PAGES: dict[str, Callable[[Bay, Address], Awaitable[Page | Response]]] = {
@@ -57,7 +56,9 @@ _MAX_FORM_BYTES = 16_384
 class Explorer:
     def __init__(self, bay: Bay, access: Access) -> None:
         self._bay = bay
-        self._gate = Gate(access)
+        self._access = access
+        # Browsers send a host's cookies to all its ports, so this opens the pages and nothing else.
+        self._session = secrets.token_urlsafe(32)
         runs = RunPages()
         self._pages = {**_PAGES, "/runs": runs.listing, "/run": runs.run}
 
@@ -76,7 +77,7 @@ class Explorer:
         path = request.scope["path"].rstrip("/") or "/"
         if asset := ASSETS.get(path):
             return asset
-        if stop := await self._gate.check(request):
+        if stop := await self._check_access(request):
             return stop
         if request.method not in ("GET", "HEAD"):
             return _problem(405, "The explorer is read-only. MCP clients connect to /mcp.")
@@ -87,26 +88,13 @@ class Explorer:
     async def _rendered(self, request: Request, answer: Page | Response) -> Response:
         if isinstance(answer, Response):
             return answer
-        return await render(answer, request, has_session=self._gate.has_session(request))
+        return await render(answer, request, has_session=self._has_session(request))
 
-
-def _problem(status: int, message: str) -> Page:
-    return Page("problem", status, status=HTTPStatus(status), message=message)
-
-
-class Gate:
-    """Signing in: the operator's token, given once, is exchanged for a cookie."""
-
-    def __init__(self, access: Access) -> None:
-        self._access = access
-        # Browsers send a host's cookies to all its ports, so this opens the pages and nothing else.
-        self._session = secrets.token_urlsafe(32)
-
-    def has_session(self, request: Request) -> bool:
+    def _has_session(self, request: Request) -> bool:
         return hmac.compare_digest(request.cookies.get(_cookie(request), "").encode(), self._session.encode())
 
-    async def check(self, request: Request) -> Page | Response | None:
-        """What to answer in place of the page that was asked for, if anything."""
+    async def _check_access(self, request: Request) -> Page | Response | None:
+        """What to answer in place of the page, if anything. The operator's token buys a cookie."""
         if request.method == "POST" and request.scope["path"] == "/sign-out":
             response = RedirectResponse("/", 303)
             response.delete_cookie(_cookie(request))
@@ -119,7 +107,7 @@ class Gate:
                 return self._sign_in(request)
             return Page("sign_in", 401, refused=True)
         header_token = bearer(request.headers.get("authorization", ""))
-        if self.has_session(request) or self._access.is_operator(header_token):
+        if self._has_session(request) or self._access.is_operator(header_token):
             return None
         return Page("sign_in", 401, refused=False)
 
@@ -131,6 +119,10 @@ class Gate:
             secure = request.scope["scheme"] == "https"
             response.set_cookie(_cookie(request), self._session, httponly=True, samesite="lax", secure=secure)
         return response
+
+
+def _problem(status: int, message: str) -> Page:
+    return Page("problem", status, status=HTTPStatus(status), message=message)
 
 
 def _cookie(request: Request) -> str:

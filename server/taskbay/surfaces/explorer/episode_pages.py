@@ -11,8 +11,7 @@ from taskbay.episodes.views import Status
 from taskbay.model import InputError, NotFoundError, TaskbayError, explain, printable, suggest
 from taskbay.runs.reports.exports import PATCH
 from taskbay.runs.reports.transcripts import TRANSCRIPT
-from taskbay.surfaces.explorer.addresses import Address
-from taskbay.surfaces.explorer.rendering import Page, download
+from taskbay.surfaces.explorer.pages import Address, Page, download
 from taskbay.surfaces.explorer.wording import plain
 
 _EPISODES = 50

@@ -10,9 +10,8 @@ from taskbay.bay import Bay
 from taskbay.episodes.views import RunCard
 from taskbay.model import NotFoundError, suggest
 from taskbay.runs.reports.summary import Outcomes, Summary
-from taskbay.surfaces.explorer.addresses import Address
 from taskbay.surfaces.explorer.charts import Plot, plot
-from taskbay.surfaces.explorer.rendering import Page
+from taskbay.surfaces.explorer.pages import Address, Page
 
 _RUNS = 25
 _KEPT_REPORTS = 200

@@ -8,8 +8,7 @@ from starlette.responses import RedirectResponse, Response
 from taskbay.bay import Bay
 from taskbay.catalog.views import FacetCounts, Hits
 from taskbay.model import InputError, NotFoundError, TaskbayError
-from taskbay.surfaces.explorer.addresses import Address, url
-from taskbay.surfaces.explorer.rendering import Page, download
+from taskbay.surfaces.explorer.pages import Address, Page, download, url
 
 _PAGE_SIZE = 25
 _FACET_VALUES = 60

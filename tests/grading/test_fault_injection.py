@@ -7,7 +7,7 @@ import pytest
 from taskbay.adapters import harbor, mimo, sql, swe
 from taskbay.adapters.base import Options, Source
 from taskbay.adapters.contract import AdapterContract
-from taskbay.adapters.mimo.webdev.rubric import DIMENSIONS
+from taskbay.adapters.mimo.kinds.webdev import DIMENSIONS
 from taskbay.model import InfraError, Scored
 from tests.harbor.tasks import ANSWERED, write_steps, write_task
 from tests.sql.support import make_source, row

@@ -3,12 +3,14 @@ import json
 import os
 import struct
 
+import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskbay.adapters.mimo.music import features, midi, reference, scoring, tune
-from taskbay.adapters.mimo.music.piece import Piece
+from taskbay.adapters.mimo.kinds.music import Music
+from taskbay.adapters.mimo.music import scoring, tune
+from taskbay.adapters.mimo.music.features import Piece
 from taskbay.bay import Bay
 from taskbay.grading.faults import GradingError
 from tests.support import machine, mimo
@@ -156,12 +158,12 @@ async def test_a_broken_or_missing_program_is_no_score(bay, stand_in, monkeypatc
     outcome = await bay.grade(mimo.MUSIC, SCALE)
     assert outcome.reward is None and "untouched task gets no verdict" in outcome.reason
     monkeypatch.setenv("PATH", "")
-    assert "install abcmidi" in tune.obstacle()
+    assert "install abcmidi" in await Music(None, None).obstacle(None, None)
 
 
 def test_a_note_off_closes_the_oldest_note_under_running_status():
     track = bytes.fromhex("00 903c40  10 3c50  00 ff0101aa  10 3c00  8100 803c00  00 903e40")
-    assert midi.read(smf(track)).notes == [(0, 32, 0, 60, 64), (16, 144, 0, 60, 80)]
+    assert tune.read_midi(smf(track)).notes == [(0, 32, 0, 60, 64), (16, 144, 0, 60, 80)]
 
 
 EVENTS = st.tuples(
@@ -176,9 +178,8 @@ EVENTS = st.tuples(
 @given(st.lists(EVENTS, min_size=8, max_size=60), st.binary(max_size=3), st.sampled_from([0, 96, 480]))
 def test_any_midi_is_unplayable_or_has_a_quality(events, tail, ticks_per_beat):
     with contextlib.suppress(tune.RefusedTuneError, GradingError):
-        piece, human = Piece(midi.read(smf(b"".join(events) + tail, ticks_per_beat))), reference.load()
-        marks = human.group_marks(features.measure(piece))
-        assert 0 <= human.quality(marks, human.likeness(features.histograms(piece))) <= 1
+        piece = Piece(tune.read_midi(smf(b"".join(events) + tail, ticks_per_beat)))
+        assert 0 <= scoring.appraise(piece)["quality"] <= 1
 
 
 def test_the_grading_text_gives_each_feature_its_range_and_share():

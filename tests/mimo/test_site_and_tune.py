@@ -2,8 +2,8 @@ import io
 
 import pytest
 
+from taskbay.adapters.mimo.kinds.webdev import DIMENSIONS
 from taskbay.adapters.mimo.webdev import render
-from taskbay.adapters.mimo.webdev.rubric import DIMENSIONS
 from taskbay.bay import Bay
 from taskbay.grading.faults import GradingError
 from tests.support import machine

@@ -13,9 +13,9 @@ from unittest.mock import AsyncMock
 import pytest
 from pydantic import ValidationError
 
-from taskbay.adapters.mimo.kinds.webdev import Webdev
+from taskbay.adapters.mimo.kinds.webdev import DIMENSIONS, Webdev, grading_text, parse_verdict
 from taskbay.adapters.mimo.options import MimoOptions
-from taskbay.adapters.mimo.webdev import browser, outside, render, rubric
+from taskbay.adapters.mimo.webdev import browser, outside, render
 from taskbay.adapters.mimo.work import unpack_work
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.model import InfraError, Key, Submission, Task, Unscored
@@ -25,7 +25,7 @@ from tests.support import machine
 from tests.support.judge import fake_judge, text_of
 from tests.support.mimo_play import require_browser
 
-VERDICT = {**dict.fromkeys(rubric.DIMENSIONS, 0.5), "whitespace": 7, "premium_assets": 0.1, "reason": "fair"}
+VERDICT = {**dict.fromkeys(DIMENSIONS, 0.5), "whitespace": 7, "premium_assets": 0.1, "reason": "fair"}
 TASK = Task(id="tea", title="Tea", brief="A tea shop", image="any")
 RED, GREEN, BLUE = (1, 0, 0), (0, 1, 0), (0, 0, 1)
 
@@ -331,7 +331,7 @@ def test_links_within_the_site_work_and_nothing_leads_out(chromium, tmp_path):
 @pytest.mark.parametrize("fault", [{"whitespace": None}, {"premium_assets": "good"}])
 def test_a_dimension_without_a_number_is_no_verdict(fault):
     with pytest.raises(ValueError):
-        rubric.parse({**VERDICT, **fault})
+        parse_verdict({**VERDICT, **fault})
 
 
 async def test_what_is_missing_is_said_before_the_start(chromium, tmp_path):
@@ -351,5 +351,5 @@ def test_allowed_hosts_are_bare_names():
 
 
 def test_the_grading_text_gives_each_share():
-    assert rubric.grading_text().count("| 6.7% |") == 5
-    assert rubric.grading_text().count("| 33.3% |") == 2
+    assert grading_text().count("| 6.7% |") == 5
+    assert grading_text().count("| 33.3% |") == 2

@@ -2,7 +2,9 @@
 
 import json
 import re
+import stat
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from taskbay.adapters.base import Source
-from taskbay.adapters.rows import ROW_SUFFIXES, Row, RowFile, peek_rows, read_rows
+from taskbay.adapters.rows import ROW_SUFFIXES, Row, RowFile, peek_rows, read_rows, reading
 from taskbay.model import BadRow, InputError, explain
 
 DOMAIN_FILES = {
@@ -81,7 +83,7 @@ class Release:
     @cached_property
     def root(self) -> Path:
         path = self.source.path
-        folder = path if path.is_dir() else path.parent
+        folder = path if is_folder(path) else path.parent
         return folder.parent if self.files.get("general") == folder / "train.parquet" else folder
 
     def records(self, domain: str) -> Iterator[Record | BadRow]:
@@ -121,16 +123,18 @@ class Release:
     @cached_property
     def _images(self) -> dict[str, str]:
         path = self.root / IMAGE_MAPPING
-        rows = [row.fields for row in read_rows(path) if isinstance(row, Row)] if path.exists() else []
+        rows = [row.fields for row in read_rows(path) if isinstance(row, Row)] if is_file(path) else []
         pairs = [(row.get("dataset_image"), row.get("dockerhub_image")) for row in rows]
         return {alias: image for alias, image in pairs if isinstance(alias, str) and isinstance(image, str)}
 
 
 def domain_files(path: Path) -> dict[str, Path]:
     """The row file of each domain that a file or folder holds, going by the published names first."""
-    if path.is_dir():
-        found = {domain: path / name for domain, name in DOMAIN_FILES.items() if (path / name).is_file()}
-        return found or (domain_files(path / "train.parquet") if (path / "train.parquet").is_file() else {})
+    if is_folder(path):
+        found = {domain: path / name for domain, name in DOMAIN_FILES.items() if is_file(path / name)}
+        if not found and is_file(path / "train.parquet"):
+            return domain_files(path / "train.parquet")
+        return found
     by_name = next((domain for domain, name in DOMAIN_FILES.items() if name == path.name), None)
     domain = by_name or _domain_of_rows(path)
     return {domain: path} if domain else {}
@@ -184,8 +188,21 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def _is_lfs_pointer(path: Path) -> bool:
-    try:
-        with path.open("rb") as stream:
-            return stream.read(23) == b"version https://git-lfs"
-    except OSError:
-        return False
+    with suppress(InputError), reading(path), path.open("rb") as stream:
+        return stream.read(23) == b"version https://git-lfs"
+    return False
+
+
+def is_file(path: Path) -> bool:
+    return stat.S_ISREG(_mode(path))
+
+
+def is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(_mode(path))
+
+
+def _mode(path: Path) -> int:
+    """0 if it is not there. An error that may pass is raised, or the path would be remembered as missing."""
+    with suppress(InputError), reading(path):
+        return path.stat().st_mode
+    return 0

@@ -1,17 +1,29 @@
 """The agent's files, on their way from its sandbox to a grader."""
 
 import errno
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.sandboxes.archives import unpack
-from taskbay.sandboxes.base import Sandbox, SandboxFileError, SandboxFileMissingError
+from taskbay.sandboxes.base import Sandbox, SandboxBrokenError, SandboxFileError, SandboxFileMissingError
+
+FetchedT = TypeVar("FetchedT")
+
+
+async def try_twice(fetch: Callable[[], Awaitable[FetchedT]]) -> FetchedT:
+    """Fetching changes nothing, and one failure may be the machine's and not the agent's."""
+    with suppress(SandboxFileError, SandboxBrokenError):
+        return await fetch()
+    return await fetch()
 
 
 async def download_work(sandbox: Sandbox, path: str) -> bytes:
     """An archive of the folder. Empty if there is no such folder."""
     try:
-        return await sandbox.download(path)
+        return await try_twice(lambda: sandbox.download(path))
     except SandboxFileMissingError:
         return b""
     except SandboxFileError as error:

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, cast
 
 from taskbay.adapters.base import KeyT, Session
+from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.adapters.mimo.release import Fields, Name, Record, Release, Text
-from taskbay.model import InfraError, JsonObject, Key, Outcome, Submission, Task
+from taskbay.adapters.rows import require_same_row
+from taskbay.model import SANDBOX_TOOLS, JsonObject, Key, Outcome, Submission, Task
 from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -62,11 +64,11 @@ class Kind(ABC, Generic[KeyT]):
     @abstractmethod
     async def grade(self, task: Task, key: KeyT, submission: Submission, lease: Lease) -> Outcome: ...
 
+    def workspace(self, task: Task) -> Path | SandboxSpec | None:
+        return self.spec(task) if task.needs_sandbox else None
+
     @abstractmethod
     def export(self, task: Task, key: KeyT, folder: Path) -> None: ...
-
-    def workspace(self, task: Task) -> Path | SandboxSpec | None:
-        return self.spec(task)
 
     def spec(self, task: Task) -> SandboxSpec:
         """The agent's sandbox, made from the set-up that `get_task` shows."""
@@ -77,11 +79,21 @@ class Kind(ABC, Generic[KeyT]):
         chosen = self.options.model_dump(include={"network", "memory_mb"}, exclude_none=True)
         return {"workdir": workdir, "network": "none", **more, **chosen}
 
+    def _sandbox_task(self, record: Record, row: Instance, **particulars: Any) -> Task:
+        """`particulars` are further fields of the task, or replace these."""
+        common = {
+            "id": row.instance_id,
+            "title": briefs.title(record.brief),
+            "brief": record.brief,
+            "tools": SANDBOX_TOOLS,
+            "image": self.release.image(row.docker_image, record.domain),
+        }
+        return Task.model_validate(common | particulars)
+
     def _fields(self, task: Task) -> dict[str, Any]:
         domain = str(task.locator["domain"])
         fields = self.release.record(domain, int(str(task.locator["row"]))).fields
-        if fields.get("instance_id") != task.id:
-            raise InfraError(f"{self.release.files[domain]} has changed since {task.ref} was read from it")
+        require_same_row(task, self.release.files[domain], indexed=task.id, found=fields.get("instance_id"))
         return fields
 
 

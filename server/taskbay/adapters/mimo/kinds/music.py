@@ -1,6 +1,7 @@
 """Music: one reply in ABC notation, with no sandbox."""
 
 import re
+import shutil
 from pathlib import Path
 
 import anyio
@@ -91,7 +92,9 @@ class Music(Kind[Key]):
         return scoring.grading_text()
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
-        return tune.obstacle()
+        if shutil.which("abc2midi"):
+            return None
+        return "needs the program abc2midi: run `apt-get install abcmidi` or `brew install abcmidi`"
 
     async def prepare(self, task: Task, key: Key, lease: Lease) -> Session:
         return _Composing()
@@ -100,10 +103,8 @@ class Music(Kind[Key]):
         answer = submission.answer or ""
         return report(await anyio.to_thread.run_sync(scoring.score, answer, abandon_on_cancel=True))
 
-    def workspace(self, task: Task) -> None:
-        return None
-
     def export(self, task: Task, key: Key, folder: Path) -> None:
+        network = "public" if self.options.network == "public" else "no-network"
         root = Path(__file__).parents[4]
         carried = [f"taskbay/grading/{name}.py" for name in ("faults", "procedure", "untouched")]
         write_harbor_task(
@@ -112,10 +113,7 @@ class Music(Kind[Key]):
             instruction=f"{task.prompt}\n\nWrite your whole reply to {_ANSWER}.",
             config={
                 "artifacts": [_ANSWER],
-                "environment": {
-                    "workdir": "/app",
-                    "network_mode": "public" if self.options.network == "public" else "no-network",
-                },
+                "environment": {"workdir": "/app", "network_mode": network},
                 "verifier": {"environment_mode": "separate"},
             },
             environment={"Dockerfile": f"FROM {self.options.export_image}\nWORKDIR /app\n"},

@@ -21,7 +21,7 @@ from taskbay.adapters.mimo.kinds.base import (
 from taskbay.adapters.mimo.release import Folder, Positive, Record, Text, json_table
 from taskbay.grading.outcomes import report
 from taskbay.grading.reward_script.verifier import LOG_NAME, Verifier
-from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Submission, Task
+from taskbay.model import Key, Limits, Outcome, Submission, Task
 from taskbay.sandboxes.archives import pack
 from taskbay.sandboxes.base import SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -68,14 +68,12 @@ class Terminal(Kind[TerminalKey]):
     def describe(self, record: Record) -> Task:
         row = _Instance.model_validate(record.fields)
         facets = {"category": (row.category,), "subcategory": (row.subcategory,), "tag": row.tags}
-        return Task(
-            id=row.instance_id,
+        return self._sandbox_task(
+            record,
+            row,
             title=briefs.title(row.display_description.strip() or record.brief),
-            brief=record.brief,
             prompt=tool_prompt(row.cwd, row.problem_statement or record.brief),
-            tools=SANDBOX_TOOLS,
             facets={name: values for name, values in facets.items() if any(values)},
-            image=self.release.image(row.docker_image, record.domain),
             setup=self._setup(
                 row.cwd,
                 cpus=row.cpus,

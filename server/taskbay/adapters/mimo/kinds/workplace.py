@@ -1,6 +1,7 @@
 """Workplace: office work with documents and simulated business systems, graded by a weighted rubric."""
 
 import re
+import shlex
 import shutil
 from collections.abc import Mapping
 from functools import cached_property
@@ -10,24 +11,38 @@ import anyio
 
 from taskbay.adapters.base import Session
 from taskbay.adapters.drafts import draft_of
-from taskbay.adapters.export import harbor_environment
+from taskbay.adapters.export import harbor_environment, write_harbor_task
 from taskbay.adapters.mimo import briefs
-from taskbay.adapters.mimo.kinds.base import Instance, Kind, tool_prompt
-from taskbay.adapters.mimo.release import Record
-from taskbay.adapters.mimo.workplace.export import export
-from taskbay.adapters.mimo.workplace.folder import WORKDIR, TaskFolder, archive, scripts
+from taskbay.adapters.mimo.kinds.base import END_AGENT, Instance, Kind, tool_prompt
+from taskbay.adapters.mimo.release import Record, is_folder
+from taskbay.adapters.mimo.workplace.folder import ANSWER, WORKDIR, TaskFolder, archive, grading_text, scripts
 from taskbay.adapters.mimo.workplace.grading import Grading, WorkplaceKey
-from taskbay.adapters.mimo.workplace.rubric import grading_text
 from taskbay.adapters.mimo.workplace.session import WorkplaceSession
 from taskbay.grading.judge import Judge
 from taskbay.grading.outcomes import report
-from taskbay.model import SANDBOX_TOOLS, InputError, Limits, Outcome, Submission, Task, digest
+from taskbay.model import InputError, Limits, Outcome, Submission, Task, digest
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
 TIERS = tuple("12345")
 _ID = re.compile(r"s3k_\d+_(.+)_([a-z]{2})_t(\d)_rl_\d+")
 _FINAL_REPLY = "When you are done, call submit with your final reply as `answer`."
+_FIRST_PORT = 39101
+_DOCKERFILE = """\
+FROM {image}
+USER root
+COPY work /work
+RUN (id agent || useradd -m agent) && mkdir -p /work/workspace /work/system /work/tools \\
+ && chown root /work && chmod 755 /work && chmod 700 /work/system /work/tools \\
+ && chown -R agent /work/workspace
+"""
+_TEST = f"#!/bin/sh\n{END_AGENT}\nchmod 700 /tests && cd /work && exec python3 -m inside.verifier\n"
+_JUDGE_ENV = {
+    "GA_JUDGE_API": "chat",
+    "GA_JUDGE_MODEL": "${TASKBAY_JUDGE_MODEL}",
+    "GA_JUDGE_URL": "${TASKBAY_JUDGE_BASE_URL}",
+    "GA_JUDGE_KEY": "${TASKBAY_JUDGE_API_KEY:-none}",
+}
 
 
 class Workplace(Kind[WorkplaceKey]):
@@ -46,13 +61,10 @@ class Workplace(Kind[WorkplaceKey]):
             industry, language, tier = parts.groups()
             language = briefs.LANGUAGE_CODES.get(language, language)
             facets = {"language": (language,), "industry": (industry.replace("_", " "),), "tier": (tier,)}
-        return Task(
-            id=row.instance_id,
-            title=briefs.title(record.brief),
-            brief=record.brief,
-            tools=SANDBOX_TOOLS,
+        return self._sandbox_task(
+            record,
+            row,
             facets=facets,
-            image=self.release.image(row.docker_image, record.domain),
             setup=self._setup(WORKDIR),
             withheld=("expected answers", "check code"),
             limits=Limits(max_steps=500, timeout_minutes=60, auto_submit=True),
@@ -61,7 +73,7 @@ class Workplace(Kind[WorkplaceKey]):
     def complete(self, task: Task) -> Task:
         folder = self._folder(task)
         try:
-            if not folder.path.is_dir():
+            if not is_folder(folder.path):
                 raise InputError(f"its folder {folder.path} is missing: download it, or use an hf:// source")
             workdir, systems = folder.workdir(), folder.systems()
             update = {
@@ -127,7 +139,43 @@ class Workplace(Kind[WorkplaceKey]):
         return self._folder(task).databases()
 
     def export(self, task: Task, key: WorkplaceKey, folder: Path) -> None:
-        export(task, self._folder(task), harbor_environment(self.spec(task)), folder)
+        """In the shape of the release's published twins."""
+        source, environment = self._folder(task), harbor_environment(self.spec(task))
+        if not (source.path / "verify.py").is_file():
+            raise InputError(f"cannot export {task.ref}: its grader {source.path / 'verify.py'} is missing")
+        if environment["workdir"] != WORKDIR:
+            raise InputError(f"cannot export {task.ref}: its manifest's cwd is not {WORKDIR}")
+        ports = {system.name: port for port, system in enumerate(task.systems, _FIRST_PORT)}
+        starts = [f"python3 -m inside.system {shlex.quote(name)} {port}" for name, port in ports.items()]
+        start = " && ".join(["cd /work", *starts, "touch /work/serving"])
+        servers = [
+            {"name": name, "transport": "streamable-http", "url": f"http://127.0.0.1:{port}/mcp"}
+            for name, port in ports.items()
+        ]
+        healthcheck = {"command": f"test -e /work/serving || {{ {start}; }}", "timeout_sec": 300}
+        judged = {"env": _JUDGE_ENV, "network_mode": "public"} if source.rubric().needs_judge else {}
+        files = source.files("workspace", "tools", "system")
+        files |= scripts("schemas", "system", "verifier")
+        grader = [source.path / name for name in ("verify.py", "verifier_meta.json", "_helpers.py")]
+        write_harbor_task(
+            folder,
+            task,
+            instruction=f"{task.prompt}\n\nWrite your final reply to {WORKDIR}/{ANSWER}.",
+            config={
+                "environment": {**environment, "healthcheck": healthcheck, "mcp_servers": servers},
+                "agent": {"user": "agent"},
+                "verifier": {"user": "root", "timeout_sec": 1200, **judged},
+            },
+            environment={
+                "Dockerfile": _DOCKERFILE.format(image=task.image),
+                **{f"work/{name}": path for name, path in files.items()},
+            },
+            tests={
+                "test.sh": _TEST,
+                **{f"verifier/{path.name}": path for path in grader if path.is_file()},
+            },
+            solution={},
+        )
 
     def _folder(self, task: Task) -> TaskFolder:
         return TaskFolder(self.release.task_folder(task.id))

@@ -1,16 +1,86 @@
-"""From a reply to its reward."""
+"""From a reply to its reward: gates, then marks for lying near the human figures in `reference.toml`."""
 
 import math
 import re
+import tomllib  # Not tomli, which an exported task lacks.
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
 from taskbay.grading.faults import GradingError, Run
 
-from . import features, midi, reference, tune
-from .piece import Piece
+from . import features, tune
+from .features import Piece, mean
 
+FEATURE_SHARE = 0.85
+HISTOGRAM_SHARE = 0.15
 TOO_MANY_BAR_WARNINGS = 10
 
 _BAR_WARNING = re.compile(r"Bar \d+ has")
+
+
+@dataclass(frozen=True)
+class Feature:
+    group: str
+    about: str
+    rule: Literal["band", "high", "low"]
+    human: dict[str, float]
+
+    @property
+    def corners(self) -> tuple[float, float, float, float]:
+        """Where the mark leaves 0, reaches 1, leaves 1 and is back at 0."""
+        at = self.human
+        if self.rule == "high":
+            return at["p05"], at["p75"], math.inf, math.inf
+        if self.rule == "low":
+            return at["lo"], at["p05"], at["p25"], at["p95"]
+        return 2 * at["p05"] - at["p10"], at["p10"], at["p90"], 2 * at["p95"] - at["p90"]
+
+    def mark(self, value: float) -> float:
+        floor, low, high, ceiling = self.corners
+        if value < low:
+            return max(0, (value - floor) / (low - floor))
+        return max(0, (ceiling - value) / (ceiling - high)) if value > high else 1
+
+
+_HUMAN = tomllib.loads(Path(__file__).with_name("reference.toml").read_text(encoding="utf-8"))
+_FEATURES = {name: Feature(**fields) for name, fields in _HUMAN["features"].items()}
+
+
+def _group(name: str) -> dict[str, Feature]:
+    return {key: feature for key, feature in _FEATURES.items() if feature.group == name}
+
+
+def appraise(piece: Piece) -> dict[str, Any]:
+    """Its `quality`, from 0 to 1, and the figures behind that."""
+    values, histograms = features.measure(piece), features.histograms(piece)
+    groups = {
+        name: mean(feature.mark(values[key]) for key, feature in _group(name).items())
+        for name in _HUMAN["weights"]
+    }
+    marks = sum(weight * groups[name] for name, weight in _HUMAN["weights"].items())
+    divergence = mean(_jensen_shannon(histograms[name], bins) for name, bins in _HUMAN["histograms"].items())
+    likeness = max(0, 1 - 2 * divergence)
+    percent = round(100 * (FEATURE_SHARE * marks + HISTOGRAM_SHARE * likeness), 1)
+    return {
+        "quality": round(percent / 100, 3),
+        "groups": {name: round(mark, 3) for name, mark in groups.items()},
+        "histogram_likeness": round(likeness, 3),
+        "features": values,
+    }
+
+
+def _jensen_shannon(one: Sequence[float], other: Sequence[float]) -> float:
+    return sum(
+        (p * math.log2(2 * p / (p + q)) + q * math.log2(2 * q / (p + q))) / 2
+        for p, q in zip(_distribution(one), _distribution(other), strict=True)
+    )
+
+
+def _distribution(bins: Sequence[float]) -> list[float]:
+    raised = [part + 1e-12 for part in bins]
+    return [part / sum(raised) for part in raised]
 
 
 def score(answer: str) -> Run:
@@ -18,29 +88,18 @@ def score(answer: str) -> Run:
     try:
         text = tune.find(answer)
         midi_file, log = tune.render(text)
-        music = midi.read(midi_file)
+        music = tune.read_midi(midi_file)
         piece = Piece(music)
     except tune.RefusedTuneError as error:
         return Run(0, str(error), info={"raw_reward": None})
     except GradingError as error:
         return error.as_run()
-    human = reference.load()
-    values = features.measure(piece)
-    groups = human.group_marks(values)
-    likeness = human.likeness(features.histograms(piece))
-    quality = human.quality(groups, likeness)
     failed = _failed_gates(text, log, music)
-    info = {
-        "quality": quality,
-        "groups": {name: round(mark, 3) for name, mark in groups.items()},
-        "histogram_likeness": round(likeness, 3),
-        "features": values,
-        "failed_gates": list(failed),
-    }
-    return Run(0 if failed else quality, "; ".join(failed.values()) or None, info=info)
+    info = {**appraise(piece), "failed_gates": list(failed)}
+    return Run(0 if failed else info["quality"], "; ".join(failed.values()) or None, info=info)
 
 
-def _failed_gates(text: str, log: str, music: midi.Midi) -> dict[str, str]:
+def _failed_gates(text: str, log: str, music: tune.Midi) -> dict[str, str]:
     """Why each failed gate failed."""
     failed = {}
     if errors := [line for line in log.splitlines() if line.startswith("Error")]:
@@ -55,11 +114,10 @@ def _failed_gates(text: str, log: str, music: midi.Midi) -> dict[str, str]:
 
 
 def grading_text() -> str:
-    human = reference.load()
     rows = "\n".join(
         f"| {feature.group} | `{name}` | {feature.about} | {_full_marks(feature)} "
-        f"| {reference.FEATURE_SHARE * human.weights[feature.group] / len(human.group(feature.group)):.1%} |"
-        for name, feature in human.features.items()
+        f"| {FEATURE_SHARE * _HUMAN['weights'][feature.group] / len(_group(feature.group)):.1%} |"
+        for name, feature in _FEATURES.items()
     )
     return f"""\
 The answer's ABC tune (the first fenced block with an `X:` line) is turned into MIDI by `abc2midi`.
@@ -78,11 +136,11 @@ Otherwise each feature earns its share in full inside the human range, and less 
 |---|---|---|---|---|
 {rows}
 
-The other {reference.HISTOGRAM_SHARE:.0%} is the likeness of three histograms to the human mean: pitch
+The other {HISTOGRAM_SHARE:.0%} is the likeness of three histograms to the human mean: pitch
 classes, steps of the top line, and note lengths. The reference figures are the Xiaomi MiMo team's.
 """
 
 
-def _full_marks(feature: reference.Feature) -> str:
+def _full_marks(feature: Feature) -> str:
     _, low, high, _ = feature.corners
     return f"{low:g} or more" if math.isinf(high) else f"{low:g} to {high:g}"

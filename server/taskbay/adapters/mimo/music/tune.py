@@ -1,11 +1,19 @@
-"""Finding the ABC tune in a reply, and playing it through `abc2midi`."""
+"""From a reply to notes: finding its ABC tune, playing that through `abc2midi`, and reading the MIDI file.
+
+abc2midi can write values outside the standard's ranges. The published grader scores such files,
+and MIDI libraries refuse them.
+"""
 
 import re
 import shutil
 import signal
+import struct
 import subprocess
 import tempfile
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from taskbay.grading.faults import Fault, GradingError
 
@@ -24,16 +32,14 @@ _OPENS_FILE = re.compile(r"abc-include|ptstress(?![ \t0-9.]+(?:]|\r?$))", re.IGN
 _LIMITED = """ulimit -c 0; ulimit -f 16384; ulimit -v 1048576 2>&-; ulimit -S -t "$0"
 exec "$1" tune.abc -o tune.mid </dev/null >log 2>&1"""
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+MAX_NOTES = 200_000
+
+_NOTE_OFF, _NOTE_ON, _PROGRAM, _PRESSURE = 0x8, 0x9, 0xC, 0xD
+_META, _EXCLUSIVE = 0xFF, (0xF0, 0xF7)
 
 
 class RefusedTuneError(Exception):
     """The tune breaks a rule that upstream does not have."""
-
-
-def obstacle() -> str | None:
-    if shutil.which("abc2midi"):
-        return None
-    return "needs the program abc2midi: run `apt-get install abcmidi` or `brew install abcmidi`"
 
 
 def find(reply: str) -> str:
@@ -74,3 +80,89 @@ def render(tune: str) -> tuple[bytes, str]:
         if not midi.exists():
             raise GradingError("abc2midi made no MIDI file")
         return midi.read_bytes(), log.read_bytes().decode(errors="replace")
+
+
+class Note(NamedTuple):
+    onset: int
+    duration: int
+    channel: int
+    pitch: int
+    velocity: int
+
+
+class Midi(NamedTuple):
+    ticks_per_beat: int
+    notes: list[Note]
+    """Sorted."""
+    programs: dict[int, set[int]]
+    """The instruments that each channel is given."""
+
+
+def read_midi(data: bytes) -> Midi:
+    try:
+        return _read_midi(data)
+    except (IndexError, ValueError, struct.error):
+        raise GradingError("abc2midi made a MIDI file that cannot be read") from None
+
+
+def _read_midi(data: bytes) -> Midi:
+    magic, header_size, _, track_count, ticks_per_beat = struct.unpack_from(">4sIHHh", data)
+    if magic != b"MThd" or ticks_per_beat <= 0:
+        raise ValueError("bad header")
+    notes: list[Note] = []
+    programs = defaultdict[int, set[int]](set)
+    for track in _tracks(data, 8 + header_size, track_count):
+        sounding = defaultdict[tuple[int, int], deque[tuple[int, int]]](deque)
+        for tick, kind, channel, values in _events(track):
+            if kind == _PROGRAM:
+                programs[channel].add(values[0])
+            elif kind == _NOTE_ON and values[1]:
+                sounding[channel, values[0]].append((tick, values[1]))
+            elif kind in (_NOTE_ON, _NOTE_OFF) and (started := sounding[channel, values[0]]):
+                onset, velocity = started.popleft()
+                notes.append(Note(onset, tick - onset, channel, values[0], velocity))
+        if len(notes) > MAX_NOTES:
+            raise RefusedTuneError(f"the tune has over {MAX_NOTES:,} notes")
+    return Midi(ticks_per_beat, sorted(notes), programs)
+
+
+def _tracks(data: bytes, position: int, count: int) -> Iterator[bytes]:
+    for _ in range(count):
+        magic, size = struct.unpack_from(">4sI", data, position)
+        if magic != b"MTrk":
+            raise ValueError("not a track")
+        position += 8 + size
+        yield data[position - size : position]
+
+
+def _events(track: bytes) -> Iterator[tuple[int, int, int, bytes]]:
+    """The tick, kind, channel and data of each channel event."""
+    position = tick = running = 0
+    while position < len(track):
+        delta, position = _quantity(track, position)
+        tick += delta
+        status = running
+        if track[position] & 0x80:
+            status = track[position]
+            position += 1
+        if status == _META or status in _EXCLUSIVE:
+            if status == _META:
+                position += 1  # Its type.
+            size, position = _quantity(track, position)
+        elif status:
+            running = status
+            size = 1 if status >> 4 in (_PROGRAM, _PRESSURE) else 2
+            yield tick, status >> 4, status & 0xF, track[position : position + size]
+        else:
+            raise ValueError("data with no status")
+        position += size
+
+
+def _quantity(track: bytes, start: int) -> tuple[int, int]:
+    """A number of variable length, and the position after it."""
+    value = 0
+    for position in range(start, start + 5):
+        value = value << 7 | track[position] & 0x7F
+        if not track[position] & 0x80:
+            return value, position + 1
+    raise ValueError("endless number")

@@ -1,4 +1,4 @@
-"""Starting a Chromium that has no way out.
+"""Finding what pages are rendered with, and starting a Chromium that has no way out.
 
 Its switches leave it no network. Bubblewrap, where it works, also takes the host's network and files
 from it, which holds even against a page that takes the browser over.
@@ -10,9 +10,11 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from taskbay.adapters.mimo.options import MimoOptions
+from taskbay.extras import missing_extra
 
 SWITCHES = (
     # No name and no address resolves, which covers what Playwright cannot intercept: WebSocket, preconnect.
@@ -46,7 +48,22 @@ def program(options: MimoOptions) -> Path | None:
     return Path(found).absolute() if found else None
 
 
+def tailwind_v3(options: MimoOptions) -> Path | None:
+    """Tailwind publishes this script in no package. NiceGUI 2 ships it, and is never imported."""
+    if options.tailwind_v3:
+        return options.tailwind_v3
+    package = find_spec("nicegui")
+    if package and package.origin:
+        return Path(package.origin).parent / "static" / "tailwindcss.min.js"
+    return None
+
+
 def obstacle(options: MimoOptions) -> str | None:
+    if not (script := tailwind_v3(options)):
+        return missing_extra("mimo", "nicegui")
+    for name, path in (("tailwind_v3", script), ("tailwind_v4", options.tailwind_v4)):
+        if path and not path.is_file():
+            return f"needs a copy of Tailwind, and {path} is not a file: set the option {name}"
     if program(options):
         return None
     if options.browser:

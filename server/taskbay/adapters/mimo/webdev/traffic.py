@@ -4,6 +4,7 @@ import contextlib
 import mimetypes
 import os
 import posixpath
+import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -13,7 +14,7 @@ from playwright.async_api import Error, Request, Route
 from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.model import printable
 
-from . import tailwind
+from .browser import tailwind_v3
 from .outside import Asset, FetchError, Outside
 from .render import ENTRY
 
@@ -24,6 +25,11 @@ MAX_LISTED = 50
 # Python's own table, not the host's, so that a page looks the same on any machine.
 _NEWER_TYPES = {".webp": "image/webp", ".avif": "image/avif", ".woff2": "font/woff2"}
 _CONTENT_TYPES = mimetypes.MimeTypes().types_map[True] | _NEWER_TYPES
+# Tailwind's CDNs, for which local copies are served.
+_MIRROR = r"https?://(?:cdn\.jsdelivr\.net/npm|unpkg\.com|cdnjs\.cloudflare\.com/ajax/libs)"
+_V3_SCRIPT = re.compile(r"https?://cdn\.tailwindcss\.com(?:[/?]|$)")
+_V4_SCRIPT = re.compile(rf"{_MIRROR}/(?:@tailwindcss/browser|tailwindcss-browser)(?:[@/?]|$)")
+_V2_STYLESHEET = re.compile(rf"{_MIRROR}/tailwindcss[@/][^?]*\btailwind(?:\.min)?\.css(?:\?|$)")
 
 
 class Traffic:
@@ -65,17 +71,17 @@ class Traffic:
         # Or a redirect would have someone else's site scored.
         if request.is_navigation_request() and not _in_iframe(request):
             raise FetchError("the page may not leave the site")
-        if tailwind.V3_SCRIPT.match(request.url):
-            return await _script(tailwind.version_3(self._options))
-        if tailwind.V4_SCRIPT.match(request.url) and self._options.tailwind_v4:
+        if _V3_SCRIPT.match(request.url):
+            return await _script(tailwind_v3(self._options))
+        if _V4_SCRIPT.match(request.url) and self._options.tailwind_v4:
             return await _script(self._options.tailwind_v4)
         try:
             return await self._outside.get(request.url, request.headers.get("user-agent", ""))
         except FetchError:
-            version_3 = tailwind.version_3(self._options)
-            if tailwind.V4_SCRIPT.match(request.url):
+            version_3 = tailwind_v3(self._options)
+            if _V4_SCRIPT.match(request.url):
                 stand_in = await _script(version_3)
-            elif tailwind.V2_STYLESHEET.match(request.url):
+            elif _V2_STYLESHEET.match(request.url):
                 stand_in, self.late_script = Asset(b"", "text/css"), version_3
             else:
                 raise

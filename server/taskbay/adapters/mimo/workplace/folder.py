@@ -1,4 +1,7 @@
-"""Reading `general/envs/<id>/`. Its Python files are only parsed here, never run."""
+"""Reading `general/envs/<id>/`: its systems, its files, and the public and secret sides of its rubric.
+
+Its Python files are only parsed here, never run.
+"""
 
 import hashlib
 import os
@@ -7,21 +10,107 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
-from taskbay.adapters.mimo.release import Fields, Folder, json_table, refuse_lfs_pointer
+from taskbay.adapters.mimo.release import (
+    Fields,
+    Folder,
+    Text,
+    is_file,
+    is_folder,
+    json_table,
+    refuse_lfs_pointer,
+)
 from taskbay.adapters.mimo.workplace.inside.schemas import read_tools
-from taskbay.adapters.mimo.workplace.rubric import Rubric, SecretRubric
 from taskbay.adapters.rows import read_text
-from taskbay.model import InputError, System, ToolSpec, explain
+from taskbay.model import InputError, JsonObject, System, ToolSpec, explain
 from taskbay.sandboxes.archives import pack
 
+_GRADING_HEAD = """\
+The reward is the weighted mean of these checks, from 0 to 1.
+
+| Check | Tier | Method | Share | Question |
+|---|---|---|---|---|"""
+_WAYS = {
+    "code": "the task's code reads the workspace and the databases, and gives 0 to 1.",
+    "judge": "a model reads the named files, and nothing else, and gives 0 or 1.",
+    "gate": "code that must pass, or the whole reward is 0.",
+    "skipped": "the release's own grader does not run this check either.",
+}
+_PROTECTION_RULE = "Changing or deleting a source file or table that the task protects makes the reward 0. "
+_RULES = """\
+If the workspace has no `answer.md`, the answer given to `submit` is saved under that name. Some checks pass \
+when nothing is done, so doing nothing may score above 0. Expected answers and check code are withheld."""
 FieldsT = TypeVar("FieldsT", bound=Fields)
 WORKDIR = "/work/workspace"
 ANSWER = "answer.md"
 _RUBRIC = "verifier_meta.json"
+
+
+class Check(Fields):
+    """The fields of a check that a reader may see."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    id: Text
+    method: Literal["rule", "llm", "agent"]
+    weight: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 1
+    tier: str = ""
+    gate: bool = False
+    judge: str = "text"
+    question: str = ""
+    files: tuple[str, ...] = ()
+
+    @property
+    def way(self) -> Literal["gate", "code", "judge", "skipped"]:
+        if self.gate:
+            return "gate"
+        if self.method == "rule":
+            return "code"
+        return "judge" if self.method == "llm" and self.judge != "vision" else "skipped"
+
+    @property
+    def counts(self) -> bool:
+        return self.way in ("code", "judge")
+
+
+class SecretCheck(Check):
+    fn: str = ""
+    desc: str = ""
+    pass_anchor: Annotated[str, BeforeValidator(str)] = ""
+
+
+class Rubric(Fields):
+    items: tuple[Check, ...]
+    src_protect: Annotated[bool, BeforeValidator(bool)] = False
+
+    @property
+    def needs_judge(self) -> bool:
+        return any(check.way == "judge" for check in self.items)
+
+
+class SecretRubric(Fields):
+    items: tuple[SecretCheck, ...]
+    check_code: str = ""
+    src_protect: JsonObject = {}
+
+
+def grading_text(rubric: Rubric) -> str:
+    total = sum(check.weight for check in rubric.items if check.counts)
+    rows = []
+    for check in rubric.items:
+        share = f"{check.weight / total:.1%}" if check.counts and total else "none"
+        reads = f" (reads {', '.join(check.files)})" if check.way == "judge" and check.files else ""
+        cells = [check.id, check.tier, check.way, share, check.question + reads]
+        rows.append("| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in cells) + " |")
+    ways = {check.way for check in rubric.items}
+    notes = [f"- **{way}**: {note}" for way, note in _WAYS.items() if way in ways]
+    rules = _RULES
+    if rubric.src_protect:
+        rules = _PROTECTION_RULE + rules
+    return "\n".join([_GRADING_HEAD, *rows, "", *notes, "", rules])
 
 
 class _Server(Fields):
@@ -55,7 +144,7 @@ class TaskFolder:
         for name in listed if listed and modules.keys() >= set(listed) else modules:
             # Or every check of its state would give 0.
             state = self.path / "system" / name
-            if state.is_dir() and not (state / "state.db").is_file():
+            if is_folder(state) and not is_file(state / "state.db"):
                 raise InputError(f"{state / 'state.db'} is missing")
             try:
                 systems.append(System(name=name, tools=_tools(read_text(modules[name]))))
@@ -65,11 +154,8 @@ class TaskFolder:
         return tuple(systems)
 
     def databases(self) -> dict[str, Path]:
-        return {
-            path.parent.name: path
-            for path in sorted(self.path.glob("system/*/state.db"))
-            if self._holds(path)
-        }
+        found = sorted(self.path.glob("system/*/state.db"))
+        return {path.parent.name: path for path in found if self._holds(path)}
 
     def rubric(self) -> Rubric:
         rubric = self._read(Rubric, _RUBRIC)
@@ -88,6 +174,7 @@ class TaskFolder:
 
     def secret_rubric(self, file_hashes: dict[str, str]) -> SecretRubric:
         """Also checks that the folder is whole, as a damaged copy would score 0 whatever the agent did."""
+        self.rubric()
         rubric = self._read(SecretRubric, _RUBRIC)
         protected = rubric.src_protect.get("files")
         for name, digest in protected.items() if isinstance(protected, dict) else ():
@@ -97,7 +184,7 @@ class TaskFolder:
 
     def helpers(self) -> str:
         path = self.path / "_helpers.py"
-        return read_text(path) if path.exists() else ""
+        return read_text(path) if is_file(path) else ""
 
     def files(self, *parts: str) -> dict[str, Path]:
         """The files under these subfolders, by their path from the task's folder."""
@@ -105,7 +192,7 @@ class TaskFolder:
         return {
             path.relative_to(self.path).as_posix(): path
             for path in found
-            if path.is_file() and self._holds(path) and "__pycache__" not in path.parts
+            if is_file(path) and self._holds(path) and "__pycache__" not in path.parts
         }
 
     def _holds(self, path: Path) -> bool:
@@ -118,7 +205,7 @@ class TaskFolder:
         )
 
     def _manifest(self) -> _Manifest:
-        has_manifest = (self.path / "manifest.json").exists()
+        has_manifest = is_file(self.path / "manifest.json")
         return self._read(_Manifest, "manifest.json") if has_manifest else _Manifest()
 
     def _read(self, model: type[FieldsT], name: str) -> FieldsT:

@@ -11,8 +11,7 @@ import anyio
 from pydantic import ValidationError
 
 from taskbay.adapters.mimo.work import unpack_work
-from taskbay.adapters.mimo.workplace.folder import ANSWER, archive, scripts
-from taskbay.adapters.mimo.workplace.rubric import PASS_MARK, PROTECTION, SecretCheck, SecretRubric, reward
+from taskbay.adapters.mimo.workplace.folder import ANSWER, SecretCheck, SecretRubric, archive, scripts
 from taskbay.adapters.mimo.workplace.session import DATABASES, WORKSPACE
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.judge import Judge, judge_work, quote, unit_score
@@ -22,6 +21,8 @@ from taskbay.sandboxes.archives import pack_folder
 from taskbay.sandboxes.base import Sandbox, SandboxFileError
 
 STEP_SECONDS = 300
+PASS_MARK = 0.999
+PROTECTION = "src_protect"
 _SHORT_EVIDENCE = 3000
 # Of the steps' failures, the whole run has the one that is least likely to be the submission's.
 _FAILURE_ORDER = (Fault.UNGRADABLE, Fault.STARVED, Fault.NO_VERDICT, Fault.TIMED_OUT)
@@ -77,9 +78,10 @@ class Grading:
         async with anyio.create_task_group() as group:
             for check in self._of("judge"):
                 group.start_soon(self._judge_check, check)
-        scores = {id: run.reward for id, run in self._results.items()}
-        passes = [scores[check.id] >= PASS_MARK for check in self._checks if check.counts]
-        return self._whole_run(reward(self._checks, scores), f"passed {sum(passes)} of {len(passes)} checks")
+        counted = [(check.weight, self._results[check.id].reward) for check in self._checks if check.counts]
+        reward = sum(weight * score for weight, score in counted) / sum(weight for weight, _ in counted)
+        passed = sum(score >= PASS_MARK for _, score in counted)
+        return self._whole_run(round(reward, 4), f"passed {passed} of {len(counted)} checks")
 
     def _of(self, way: str) -> list[SecretCheck]:
         return [check for check in self._checks if check.way == way]

@@ -1,7 +1,7 @@
-"""Hosts one system: `python3 -m inside.system NAME`.
+"""Hosts one system: `python3 -m inside.system NAME [PORT]`.
 
 It writes one JSON line, `{"tools"}` or `{"fault"}`, then answers each `{"tool", "arguments"}` line with
-`{"text", "failed"}`.
+`{"text", "failed"}`. With a port, as in an exported task, it is an MCP server instead.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -130,11 +131,15 @@ def _bytes(text: str) -> bytes:
     return text.encode(errors="replace")
 
 
-def main(name: str) -> None:
+def _silence() -> None:
+    for descriptor in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+
+
+def serve_lines(name: str) -> None:
     # The module may print or read, so it gets other streams than the ones that carry the calls.
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "w", buffering=1) as replies:
-        for descriptor in (0, 1, 2):
-            os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+        _silence()
         try:
             system = System(name)
         except (Exception, SystemExit) as error:
@@ -145,5 +150,55 @@ def main(name: str) -> None:
             print(json.dumps(system.call(**json.loads(line))), file=replies)
 
 
+def _mcp_reply(system: System, name: str, method: str, params: dict[str, Any]) -> dict[str, Any]:
+    if method == "initialize":
+        about = {"name": name, "version": "1"}
+        return {
+            "result": {"protocolVersion": "2025-03-26", "capabilities": {"tools": {}}, "serverInfo": about}
+        }
+    if method == "tools/list":
+        tools = [
+            {"name": tool["name"], "description": tool["description"], "inputSchema": tool["input_schema"]}
+            for tool in system.tools.values()
+        ]
+        return {"result": {"tools": tools}}
+    if method == "tools/call":
+        reply = system.call(params["name"], params.get("arguments") or {})
+        return {"result": {"content": [{"type": "text", "text": reply["text"]}], "isError": reply["failed"]}}
+    return {"result": {}} if method == "ping" else {"error": {"code": -32601, "message": "Method not found"}}
+
+
+def serve_mcp(name: str, port: int) -> None:
+    """Returns once the port is open, and leaves a child to answer on it."""
+    system = System(name)
+
+    class Requests(BaseHTTPRequestHandler):
+        timeout = 10
+
+        def do_GET(self) -> None:
+            self.send_error(405)
+
+        def do_POST(self) -> None:
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            body = b""
+            if "id" in request:
+                reply = _mcp_reply(system, name, request["method"], request.get("params") or {})
+                body = json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}).encode()
+            self.send_response(200 if body else 202)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    server = HTTPServer(("127.0.0.1", port), Requests)
+    if os.fork() == 0:
+        os.setsid()
+        _silence()
+        server.serve_forever()
+
+
 if __name__ == "__main__":
-    main(sys.argv[1])
+    if len(sys.argv) > 2:
+        serve_mcp(sys.argv[1], int(sys.argv[2]))
+    else:
+        serve_lines(sys.argv[1])

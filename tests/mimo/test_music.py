@@ -3,7 +3,6 @@ import json
 import os
 import struct
 
-import anyio
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st

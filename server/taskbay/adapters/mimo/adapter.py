@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from taskbay.adapters.base import Adapter, Session, Source
 from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds.base import Kind
@@ -16,8 +18,17 @@ from taskbay.adapters.mimo.kinds.terminal import Terminal
 from taskbay.adapters.mimo.kinds.webdev import Webdev
 from taskbay.adapters.mimo.kinds.workplace import TIERS, Workplace
 from taskbay.adapters.mimo.options import MimoOptions
-from taskbay.adapters.mimo.release import DOMAIN_FILES, IMAGE_MAPPING, Record, Release, is_release
-from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task
+from taskbay.adapters.mimo.release import (
+    DOMAIN_FILES,
+    IMAGE_MAPPING,
+    Record,
+    Release,
+    is_release,
+    read_record,
+    refuse_lfs_pointer,
+)
+from taskbay.adapters.rows import Row, read_rows
+from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, explain
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -72,14 +83,15 @@ class MimoAdapter(Adapter[Key]):
             raise InputError(
                 f"{self.source.path} holds no MiMo rows: expected {', '.join(DOMAIN_FILES.values())}"
             )
-        for domain in self._release.files:
+        for domain, path in self._release.files.items():
             try:
-                for record in self._release.records(domain):
-                    yield record if isinstance(record, BadRow) else self._task(record)
+                refuse_lfs_pointer(path)
+                for row in read_rows(path):
+                    yield row if isinstance(row, BadRow) else self._task(domain, row)
             except InputError as error:
                 if len(self._release.files) == 1:
                     raise
-                yield self._release.bad_row(domain, None, error)
+                yield BadRow(file=str(path), cause=str(error))
 
     def complete(self, task: Task) -> Task:
         return self._kind(task).complete(task)
@@ -119,18 +131,16 @@ class MimoAdapter(Adapter[Key]):
     def _kind(self, task: Task) -> Kind[Any]:
         return self._kinds[task.facets["kind"][0]]
 
-    def _task(self, record: Record) -> Task | BadRow:
-        domain, row = record.domain, record.position
-        name = domain
-        if domain == "general":
-            name = "terminal" if record.fields.get("dataset_type") == "terminal_bench" else "workplace"
-        kind = self._kinds[name]
+    def _task(self, domain: str, row: Row) -> Task | BadRow:
         try:
+            record = read_record(domain, row)
+            kind = self._kinds[_general_kind(record) if domain == "general" else domain]
             task = kind.describe(record)
         except ValueError as error:
-            return self._release.bad_row(domain, row, error)
+            cause = explain(error) if isinstance(error, ValidationError) else str(error)
+            return BadRow(file=str(self._release.files[domain]), position=row.position, cause=cause)
         slug = re.sub(r"[^\w.-]", "-", task.id.lower()).strip("-.")  # Its Harbor twin's folder name.
-        aliases = [f"{domain}/train/{row}"]
+        aliases = [f"{domain}/train/{row.position}"]
         if slug != task.id:
             aliases.append(slug)
         common = {"domain": domain, "kind": kind.name, "language": briefs.language(record.brief)}
@@ -140,6 +150,10 @@ class MimoAdapter(Adapter[Key]):
                 "aliases": tuple(aliases),
                 "identity": f"mimo:{task.id}",
                 "setup": task.setup | ({"typical_cost": kind.typical_cost} if kind.typical_cost else {}),
-                "locator": task.locator | {"domain": domain, "row": row},
+                "locator": task.locator | {"domain": domain, "row": row.position},
             }
         )
+
+
+def _general_kind(record: Record) -> str:
+    return "terminal" if record.fields.get("dataset_type") == "terminal_bench" else "workplace"

@@ -3,18 +3,18 @@
 import json
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from taskbay.adapters.base import Source
 from taskbay.adapters.rows import ROW_SUFFIXES, Row, RowFile, peek_rows, read_rows, reading
-from taskbay.model import BadRow, InputError, explain
+from taskbay.model import InputError
 
 DOMAIN_FILES = {
     "code": "code.parquet",
@@ -74,34 +74,20 @@ class Release:
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._rows: dict[str, RowFile] = {}
 
     @cached_property
     def files(self) -> dict[str, Path]:
         return domain_files(self.source.path)
 
     @cached_property
+    def rows(self) -> dict[str, RowFile]:
+        return {domain: RowFile(path) for domain, path in self.files.items()}
+
+    @cached_property
     def root(self) -> Path:
         path = self.source.path
         folder = path if is_folder(path) else path.parent
         return folder.parent if self.files.get("general") == folder / "train.parquet" else folder
-
-    def records(self, domain: str) -> Iterator[Record | BadRow]:
-        path = self.files[domain]
-        refuse_lfs_pointer(path)
-        for row in read_rows(path):
-            try:
-                yield row if isinstance(row, BadRow) else _record(domain, row)
-            except ValueError as error:
-                yield self.bad_row(domain, row.position, error)
-
-    def bad_row(self, domain: str, position: int | None, error: Exception) -> BadRow:
-        cause = explain(error) if isinstance(error, ValidationError) else str(error)
-        return BadRow(file=str(self.files[domain]), position=position, cause=cause)
-
-    def record(self, domain: str, position: int) -> Record:
-        rows = self._rows.setdefault(domain, RowFile(self.files[domain]))
-        return _record(domain, Row(position, rows[position]))
 
     def task_folder(self, id: str) -> Path:
         """A workplace task's folder, which a hub source downloads now. It may not exist."""
@@ -149,7 +135,7 @@ def is_release(path: Path) -> bool:
 def _domain_of_rows(path: Path) -> str | None:
     for position, fields in enumerate(peek_rows(path)):
         try:
-            found = _record("", Row(position, fields)).fields
+            found = read_record("", Row(position, fields)).fields
         except ValueError:
             continue
         if "nvoice_want" in found:
@@ -161,7 +147,7 @@ def _domain_of_rows(path: Path) -> str | None:
     return None
 
 
-def _record(domain: str, row: Row) -> Record:
+def read_record(domain: str, row: Row) -> Record:
     columns = _Columns.model_validate(row.fields)
     fields = columns.extra_info
     if (instance := fields.get("instance_json")) is not None:

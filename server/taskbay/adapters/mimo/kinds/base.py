@@ -1,14 +1,16 @@
 """What a kind of task is: the adapter's verbs, for the rows of one grader."""
 
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Generic, cast
 
 from taskbay.adapters.base import KeyT, Session
 from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.options import MimoOptions
-from taskbay.adapters.mimo.release import Fields, Name, Record, Release, Text
-from taskbay.adapters.rows import require_same_row
+from taskbay.adapters.mimo.release import Fields, Name, Record, Release, Text, read_record
+from taskbay.adapters.rows import Row, require_same_row
+from taskbay.grading.judge import Judge
 from taskbay.model import SANDBOX_TOOLS, JsonObject, Key, Outcome, Submission, Task
 from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -40,6 +42,10 @@ class Kind(ABC, Generic[KeyT]):
     def __init__(self, release: Release, options: MimoOptions) -> None:
         self.release = release
         self.options = options
+
+    @cached_property
+    def _judge(self) -> Judge:
+        return Judge(self.options, vision=self.name == "webdev")
 
     @abstractmethod
     def describe(self, record: Record) -> Task:
@@ -91,8 +97,8 @@ class Kind(ABC, Generic[KeyT]):
         return Task.model_validate(common | particulars)
 
     def _fields(self, task: Task) -> dict[str, Any]:
-        domain = str(task.locator["domain"])
-        fields = self.release.record(domain, int(str(task.locator["row"]))).fields
+        domain, position = str(task.locator["domain"]), int(str(task.locator["row"]))
+        fields = read_record(domain, Row(position, self.release.rows[domain][position])).fields
         require_same_row(task, self.release.files[domain], indexed=task.id, found=fields.get("instance_id"))
         return fields
 

@@ -119,8 +119,7 @@ class Music(Kind[Key]):
             environment={"Dockerfile": f"FROM {self.options.export_image}\nWORKDIR /app\n"},
             tests={
                 **{name: root / name for name in [*carried, "taskbay/adapters/mimo/music"]},
-                "verify.py": Path(__file__).with_name("music_verifier.py"),
-                "test.sh": "#!/bin/sh\nexec python3 /tests/verify.py\n",
+                "test.sh": f"#!/bin/sh\ncd /tests && exec python3 -m {scoring.__name__} {_ANSWER}\n",
                 "Dockerfile": _VERIFIER_IMAGE.format(image=self.options.export_image),
             },
             solution={},

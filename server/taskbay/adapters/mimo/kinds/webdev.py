@@ -4,7 +4,7 @@ import base64
 import io
 import re
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -17,7 +17,7 @@ from taskbay.adapters.mimo.webdev import browser, render
 from taskbay.adapters.mimo.work import download_work
 from taskbay.extras import missing_extra
 from taskbay.grading.faults import Run
-from taskbay.grading.judge import Judge, judge_work, quote, unit_score
+from taskbay.grading.judge import judge_work, quote, unit_score
 from taskbay.grading.outcomes import report
 from taskbay.model import InputError, JsonObject, Key, Limits, Outcome, Submission, Task
 from taskbay.sandboxes.archives import pack
@@ -84,6 +84,7 @@ DIMENSIONS = {
     "premium_assets": "the imagery: emoji or placeholders stay under 0.2, plain pictures or CSS alone "
     "under 0.6, and more needs fine photographs, illustration or mock-ups",
 }
+_SHARES = {name: 1 / 3 / len(VISUAL) if name in VISUAL else 1 / 3 for name in DIMENSIONS}
 
 
 class _Instance(Instance):
@@ -94,10 +95,6 @@ class Webdev(Kind[Key]):
     name = "webdev"
     reward_design = "0 to 1 from a vision judge's marks for a screenshot of the site."
     typical_cost = {"input_tokens": 60_000, "output_tokens": 20_000, "minutes": 10}
-
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge(self.options, vision=True)
 
     def describe(self, record: Record) -> Task:
         row = _Instance.model_validate(record.fields)
@@ -190,10 +187,6 @@ def _mentioned(keywords: dict[str, str], text: str) -> tuple[str, ...]:
     return tuple(name for _, name in sorted((match.start(), name) for name, match in found.items() if match))
 
 
-def _share(dimension: str) -> float:
-    return 1 / 3 / len(VISUAL) if dimension in VISUAL else 1 / 3
-
-
 def _question(brief: str) -> str:
     dimensions = "\n".join(f"- {name}: {about}" for name, about in DIMENSIONS.items())
     keys = ", ".join(f'"{name}": <number>' for name in DIMENSIONS)
@@ -222,11 +215,11 @@ def parse_verdict(answer: JsonObject) -> Run:
         "visual": round(fmean(scores[name] for name in VISUAL), 4),
         "judge_reason": str(answer.get("reason") or "")[:500],
     }
-    return Run(round(sum(_share(name) * score for name, score in scores.items()), 4), info=info)
+    return Run(round(sum(_SHARES[name] * score for name, score in scores.items()), 4), info=info)
 
 
 def grading_text() -> str:
-    rows = "\n".join(f"| `{name}` | {about} | {_share(name):.1%} |" for name, about in DIMENSIONS.items())
+    rows = "\n".join(f"| `{name}` | {about} | {_SHARES[name]:.1%} |" for name, about in DIMENSIONS.items())
     return f"""\
 Chromium opens `dist/index.html` at 1440×900, scrolls through it and takes a full-page screenshot.
 Tailwind's CDN script is served from a local copy. Other outside assets load only from hosts that the

@@ -4,7 +4,6 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping
-from functools import cached_property
 from pathlib import Path
 
 import anyio
@@ -18,7 +17,6 @@ from taskbay.adapters.mimo.release import Record, is_folder
 from taskbay.adapters.mimo.workplace.folder import ANSWER, WORKDIR, TaskFolder, archive, grading_text, scripts
 from taskbay.adapters.mimo.workplace.grading import Grading, WorkplaceKey
 from taskbay.adapters.mimo.workplace.session import WorkplaceSession
-from taskbay.grading.judge import Judge
 from taskbay.grading.outcomes import report
 from taskbay.model import InputError, Limits, Outcome, Submission, Task, digest
 from taskbay.sandboxes.base import Provider, SandboxSpec
@@ -49,10 +47,6 @@ class Workplace(Kind[WorkplaceKey]):
     name = "workplace"
     reward_design = "the weighted share of a rubric's checks, some run as code and some judged by a model."
     typical_cost = {"input_tokens": 1_200_000, "output_tokens": 20_000, "minutes": 15}
-
-    @cached_property
-    def _judge(self) -> Judge:
-        return Judge(self.options)
 
     def describe(self, record: Record) -> Task:
         row = Instance.model_validate(record.fields)

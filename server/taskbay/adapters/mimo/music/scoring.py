@@ -1,14 +1,19 @@
 """From a reply to its reward: gates, then marks for lying near the human figures in `reference.toml`."""
 
+import asyncio
 import math
 import re
+import sys
 import tomllib  # Not tomli, which an exported task lacks.
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from taskbay.grading.faults import GradingError, Run
+from taskbay.grading.procedure import run_with_retries, why_unscored
+from taskbay.grading.untouched import UntouchedOnly
 
 from . import features, tune
 from .features import Piece, mean
@@ -144,3 +149,16 @@ classes, steps of the top line, and note lengths. The reference figures are the 
 def _full_marks(feature: Feature) -> str:
     _, low, high, _ = feature.corners
     return f"{low:g} or more" if math.isinf(high) else f"{low:g} to {high:g}"
+
+
+async def _verify(file: Path) -> None:
+    """The verifier of an exported task."""
+    answer = file.read_bytes().decode(errors="replace") if file.is_file() else ""
+    run = await run_with_retries(partial(asyncio.to_thread, score, answer))
+    if why := await why_unscored(run, UntouchedOnly(partial(asyncio.to_thread, score, tune.SOUND_TUNE))):
+        sys.exit(f"not scored: {why}")
+    Path("/logs/verifier/reward.txt").write_text(f"{run.reward}\n")
+
+
+if __name__ == "__main__":
+    asyncio.run(_verify(Path(sys.argv[1])))

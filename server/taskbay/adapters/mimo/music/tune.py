@@ -100,39 +100,35 @@ class Midi(NamedTuple):
 
 def read_midi(data: bytes) -> Midi:
     try:
-        return _read_midi(data)
+        magic, header_size, _, track_count, ticks_per_beat = struct.unpack_from(">4sIHHh", data)
+        if magic != b"MThd" or ticks_per_beat <= 0:
+            raise ValueError("bad header")
+        music = Midi(ticks_per_beat, [], defaultdict(set))
+        position = 8 + header_size
+        for _ in range(track_count):
+            magic, size = struct.unpack_from(">4sI", data, position)
+            if magic != b"MTrk":
+                raise ValueError("not a track")
+            position += 8 + size
+            _add_track(music, data[position - size : position])
     except (IndexError, ValueError, struct.error):
         raise GradingError("abc2midi made a MIDI file that cannot be read") from None
+    music.notes.sort()
+    return music
 
 
-def _read_midi(data: bytes) -> Midi:
-    magic, header_size, _, track_count, ticks_per_beat = struct.unpack_from(">4sIHHh", data)
-    if magic != b"MThd" or ticks_per_beat <= 0:
-        raise ValueError("bad header")
-    notes: list[Note] = []
-    programs = defaultdict[int, set[int]](set)
-    for track in _tracks(data, 8 + header_size, track_count):
-        sounding = defaultdict[tuple[int, int], deque[tuple[int, int]]](deque)
-        for tick, kind, channel, values in _events(track):
-            if kind == _PROGRAM:
-                programs[channel].add(values[0])
-            elif kind == _NOTE_ON and values[1]:
-                sounding[channel, values[0]].append((tick, values[1]))
-            elif kind in (_NOTE_ON, _NOTE_OFF) and (started := sounding[channel, values[0]]):
-                onset, velocity = started.popleft()
-                notes.append(Note(onset, tick - onset, channel, values[0], velocity))
-        if len(notes) > MAX_NOTES:
-            raise RefusedTuneError(f"the tune has over {MAX_NOTES:,} notes")
-    return Midi(ticks_per_beat, sorted(notes), programs)
-
-
-def _tracks(data: bytes, position: int, count: int) -> Iterator[bytes]:
-    for _ in range(count):
-        magic, size = struct.unpack_from(">4sI", data, position)
-        if magic != b"MTrk":
-            raise ValueError("not a track")
-        position += 8 + size
-        yield data[position - size : position]
+def _add_track(music: Midi, track: bytes) -> None:
+    sounding = defaultdict[tuple[int, int], deque[tuple[int, int]]](deque)
+    for tick, kind, channel, values in _events(track):
+        if kind == _PROGRAM:
+            music.programs[channel].add(values[0])
+        elif kind == _NOTE_ON and values[1]:
+            sounding[channel, values[0]].append((tick, values[1]))
+        elif kind in (_NOTE_ON, _NOTE_OFF) and (started := sounding[channel, values[0]]):
+            onset, velocity = started.popleft()
+            music.notes.append(Note(onset, tick - onset, channel, values[0], velocity))
+    if len(music.notes) > MAX_NOTES:
+        raise RefusedTuneError(f"the tune has over {MAX_NOTES:,} notes")
 
 
 def _events(track: bytes) -> Iterator[tuple[int, int, int, bytes]]:

@@ -47,6 +47,7 @@ FieldsT = TypeVar("FieldsT", bound=Fields)
 WORKDIR = "/work/workspace"
 ANSWER = "answer.md"
 _RUBRIC = "verifier_meta.json"
+_MANIFEST = "manifest.json"
 
 
 class Check(Fields):
@@ -205,8 +206,7 @@ class TaskFolder:
         )
 
     def _manifest(self) -> _Manifest:
-        has_manifest = is_file(self.path / "manifest.json")
-        return self._read(_Manifest, "manifest.json") if has_manifest else _Manifest()
+        return self._read(_Manifest, _MANIFEST) if is_file(self.path / _MANIFEST) else _Manifest()
 
     def _read(self, model: type[FieldsT], name: str) -> FieldsT:
         path = self.path / name

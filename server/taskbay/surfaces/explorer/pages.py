@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Sized
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, urlencode
 
@@ -35,27 +34,15 @@ def url(path: str, /, **query: object) -> str:
     return _joined(path, list(query.items()))
 
 
-@dataclass(frozen=True)
 class Pager:
     """Where a page of `shown` items stands in a list. Bay may give fewer than the `size` asked for."""
 
-    offset: int
-    shown: int
-    total: int
-    size: int
-
-    @property
-    def previous(self) -> int | None:
-        return max(0, min(self.offset, self.total) - self.size) if self.offset else None
-
-    @property
-    def next(self) -> int | None:
-        end = self.offset + self.shown
-        return end if end < self.total else None
-
-    @property
-    def last(self) -> int:
-        return max((self.total - 1) // self.size * self.size, self.offset + self.shown)
+    def __init__(self, offset: int, shown: int, total: int, size: int) -> None:
+        self.offset, self.shown, self.total, self.size = offset, shown, total, size
+        end = offset + shown
+        self.previous = max(0, min(offset, total) - size) if offset else None
+        self.next = end if end < total else None
+        self.last = max((total - 1) // size * size, end)
 
 
 class Address:

@@ -146,5 +146,5 @@ async def tab(bay: Bay, here: Address, template: str, **context: object) -> Page
     except TaskbayError:  # The tab stays, and tells what is wrong with the database.
         table_count = None
     episode_count = (await bay.list_episodes(task.ref, limit=0)).total
-    counts = {"table_count": table_count, "episode_count": episode_count}
-    return Page(f"task/{template}", task=task, taskset=task.ref.partition("/")[0], **counts, **context)
+    context.update(task=task, table_count=table_count, episode_count=episode_count)
+    return Page("task", content=template, taskset=task.ref.partition("/")[0], **context)

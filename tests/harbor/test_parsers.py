@@ -1,7 +1,9 @@
 """Reward files, ignore rules, compose files and task.toml, without a server."""
 
+import errno
 import json
 import math
+import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -14,15 +16,14 @@ from hypothesis import strategies as st
 from taskbay.adapters.base import Source
 from taskbay.adapters.harbor import ADAPTER
 from taskbay.adapters.harbor.compose_file import read_compose, read_env_file
-from taskbay.adapters.harbor.folder import TaskFolder
-from taskbay.adapters.harbor.options import HarborOptions
-from taskbay.adapters.harbor.packing import select
+from taskbay.adapters.harbor.config import HarborOptions
+from taskbay.adapters.harbor.folder import TaskFolder, select
 from taskbay.adapters.harbor.progress import Progress
 from taskbay.adapters.hub import HubCopy
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.reward_script import rewards
-from taskbay.grading.reward_script.text import can_write_through_links
-from taskbay.model import InputError, Submission, Task
+from taskbay.grading.reward_script.verifier import can_write_through_links
+from taskbay.model import InfraError, InputError, Submission, Task
 from taskbay.sandboxes.archives import pack
 from tests.harbor.tasks import write_task
 
@@ -93,14 +94,46 @@ def test_env_files_follow_compose_and_never_read_the_host(tmp_path, monkeypatch)
         'LINES="one\ntwo"': "one\ntwo",
         "LEAK=${PRIVATE:-default}": "default",
         "EMPTY=": "",
+        "COLON: a:b": "a:b",
+        r"RAW='a\\b\'c' # comment": r"a\\b'c",
+        r'SLASH="\\$GIVEN \x"': r"\g \x",
+        "DEEP=${A:-${B:-${C:-${GIVEN}}}} 5$": "g 5$",
         "GIVEN": "g",
     }
     path = tmp_path / ".env"
-    path.write_text("\r\n".join(["\ufeff# comment", "PRIVATE", "not a setting", *lines]))
+    path.write_text("\r\n".join(["\ufeff# comment", "PRIVATE", *lines]))
     assert list(read_env_file(path, {"GIVEN": "g"}).values()) == list(lines.values())
     path.write_text("A=${PRIVATE:?}")
     with pytest.raises(InputError, match=r"\.env: A: it needs the variable PRIVATE"):
         read_env_file(path, {})
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"), [("not a setting", "line 2"), ('B= "open', "line 2"), ("B=${A", "B: `")]
+)
+def test_what_compose_refuses_in_an_env_file_is_refused(tmp_path, line, cause):
+    (tmp_path / ".env").write_text(f"A=1\n{line}\n")
+    with pytest.raises(InputError, match=cause):
+        read_env_file(tmp_path / ".env", {})
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [("scandir", "set"), ("stat", "task.toml"), ("stat", "Dockerfile"), ("listdir", "tests")],
+)
+def test_a_passing_read_error_is_not_held_against_the_task(root, monkeypatch, call, name):
+    write_task(root, {"environment/Dockerfile": "FROM a"})
+    adapter, real = ADAPTER(Source("set", root.parent, root / "cache"), HarborOptions()), getattr(os, call)
+
+    def failing(path, **options):
+        if Path(path).name == name:
+            raise OSError(errno.EIO, "Input/output error", path)
+        return real(path, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(InfraError, match="Input/output error"):
+        patch.setattr(os, call, failing)
+        adapter.complete(*adapter.scan())
+    assert adapter.complete(*adapter.scan()).unrunnable is None
 
 
 @pytest.mark.parametrize(

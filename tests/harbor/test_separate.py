@@ -2,11 +2,15 @@
 
 import io
 import tarfile
+from contextlib import suppress
 
 import pytest
 
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.reward_script.verifier import Verifier
+from taskbay.model import TaskbayError
+from taskbay.sandboxes.base import Result, SandboxFileError
+from taskbay.sandboxes.shell import ShellSandbox
 from tests.harbor.tasks import (
     ANSWER,
     dockerfile,
@@ -99,3 +103,60 @@ async def test_a_failed_verifier_build_is_unscored_and_can_be_graded_again(root)
         assert "SECRET-WORD" not in view.reason
         (root / "tests/Dockerfile").unlink()
         assert (await bay.regrade(view.episode)).reward == 1
+
+
+async def test_a_chore_or_download_that_fails_once_costs_nothing(root, monkeypatch):
+    run, download, failed = ShellSandbox.run, ShellSandbox.download, set()
+
+    async def flaky_run(sandbox, command, **options):
+        for chore in ("kind:link", "Empties each"):
+            if chore in command and (chore, sandbox.handle) not in failed:
+                failed.add((chore, sandbox.handle))
+                return Result(1, b"fork: Resource temporarily unavailable")
+        return await run(sandbox, command, **options)
+
+    async def flaky_download(sandbox, path, **options):
+        if path not in failed:
+            failed.add(path)
+            raise SandboxFileError("Input/output error")
+        return await download(sandbox, path, **options)
+
+    monkeypatch.setattr(ShellSandbox, "run", flaky_run)
+    monkeypatch.setattr(ShellSandbox, "download", flaky_download)
+    write_steps(root, {"name": "one"}, {"name": "two", "verifier": SEPARATE, "artifacts": ["/app"]})
+    async with serve(root) as bay:
+        assert (await play_steps(bay, "touch one", "touch two")).reward == 1
+    assert "/app" in failed
+
+
+async def test_downloads_that_stop_working_are_null(root, monkeypatch):
+    async def failing(*_, **__):
+        raise SandboxFileError("Input/output error")
+
+    write_task(root, artifacts=["/app/answer"], verifier=SEPARATE)
+    async with serve(root) as bay:
+        assert (await play(bay, "true")).reward == 0
+        monkeypatch.setattr(ShellSandbox, "download", failing)
+        assert (await play(bay, ANSWER)).reward is None
+
+
+async def test_busy_processes_cannot_starve_an_earlier_steps_verifier_twice(root, monkeypatch):
+    verify, run, hogs = Verifier.verify, ShellSandbox.run, []
+
+    async def noting_hogs(sandbox, command, **options):
+        if "yes >" in command:
+            hogs.append(sandbox)
+        return await run(sandbox, command, **options)
+
+    async def starved_by_hogs(verifier):
+        with suppress(TaskbayError):
+            if hogs and (await hogs[0].run("grep -qx yes /proc/[0-9]*/comm", timeout=60)).ok:
+                return Run(reason="too slow", failure=Fault.STARVED)
+        return await verify(verifier)
+
+    monkeypatch.setattr(ShellSandbox, "run", noting_hogs)
+    monkeypatch.setattr(Verifier, "verify", starved_by_hogs)
+    write_steps(root, {"name": "one", "verifier": SEPARATE}, {"name": "two"}, artifacts=["/app"])
+    async with serve(root) as bay:
+        view = await play_steps(bay, "yes >/dev/null 2>&1 &", "touch two")
+    assert (view.reward, "all were ended" in view.reason) == (0.5, True)

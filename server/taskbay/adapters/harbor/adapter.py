@@ -1,6 +1,7 @@
 """Reads a Harbor task or a folder of them, and grades as `harbor run` does."""
 
 import os
+import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -11,22 +12,21 @@ from pydantic import InstanceOf
 
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Session
 from taskbay.adapters.harbor import card
-from taskbay.adapters.harbor.config import unknown_keys
-from taskbay.adapters.harbor.folder import Step, TaskFolder
-from taskbay.adapters.harbor.launch import RunningEnvironment, launch
-from taskbay.adapters.harbor.options import HarborOptions
+from taskbay.adapters.harbor.config import HarborOptions, unknown_keys
+from taskbay.adapters.harbor.folder import Step, TaskFolder, file_mode, is_file
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress
 from taskbay.adapters.harbor.session import HarborSession, observed
-from taskbay.adapters.harbor.trial import Trial
-from taskbay.adapters.harbor.workspace import windows_scripts, workspace
+from taskbay.adapters.harbor.trial import RunningEnvironment, Trial, launch
+from taskbay.adapters.rows import reading
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import report
-from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Submission, Task, printable
+from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, printable
 from taskbay.sandboxes.base import Build, Provider
 from taskbay.sandboxes.files import fingerprint
 from taskbay.sandboxes.lease import Lease
 
 _CONFIG = "task.toml"
+_SIGNS_OF_A_TASK = (_CONFIG, "instruction.md", "tests/test.sh")
 
 
 class HarborKey(Key):
@@ -42,9 +42,7 @@ class HarborAdapter(Adapter[HarborKey]):
 
     @classmethod
     def detect(cls, path: Path) -> bool:
-        return any(
-            os.path.isfile(os.path.join(folder, _CONFIG)) for folder in islice(_candidates(path), 1000)
-        )
+        return any(is_file(Path(folder, _CONFIG)) for folder in islice(_candidates(path), 1000))
 
     @classmethod
     def hub_files(cls, files: Sequence[str], options: Mapping[str, Any]) -> Sequence[str]:
@@ -60,7 +58,7 @@ class HarborAdapter(Adapter[HarborKey]):
     def scan(self) -> Iterator[Task | BadRow]:
         found = False
         for root in map(Path, _candidates(self.source.path)):
-            if any(os.path.lexists(root / name) for name in (_CONFIG, "instruction.md", "tests/test.sh")):
+            if any(file_mode(root / name, follow_symlinks=False) for name in _SIGNS_OF_A_TASK):
                 found = True
                 yield self._scan_folder(root)
         if not found:
@@ -71,11 +69,12 @@ class HarborAdapter(Adapter[HarborKey]):
             prefix = "".join(f"{part}/" for part in self._root(task).relative_to(hub.root).parts)
             hub.fetch([name for name in hub.files if name.startswith(prefix)])
         try:
-            trial = self.key(task).trial
-            trial.check()
-            prompt = card.prompt(trial.folder, trial.steps[0])
-            warnings = (*task.warnings, *_warnings(trial))
-        except (InputError, InfraError) as error:
+            with reading(self._root(task)):
+                trial = self.key(task).trial
+                trial.check()
+                prompt = card.prompt(trial.folder, trial.folder.instruction(trial.steps[0]))
+                warnings = (*task.warnings, *_warnings(trial))
+        except InputError as error:
             return task.model_copy(update={"unrunnable": str(error)})
         setup = dict(task.setup)
         if services := trial.blueprint.spec.services:
@@ -89,11 +88,11 @@ class HarborAdapter(Adapter[HarborKey]):
         return fingerprint(self._root(task))
 
     def grading(self, task: Task) -> str:
-        return card.grading(TaskFolder(self._root(task)), self.options)
+        return "\n\n".join(card.grading(TaskFolder(self._root(task)), self.options))
 
     def workspace(self, task: Task) -> Path | None:
         try:
-            return workspace(TaskFolder(self._root(task)), self.source.cache / "workspaces")
+            return card.workspace(TaskFolder(self._root(task)), self.source.cache / "workspaces")
         except InputError:  # `complete` has made this the reason why the task cannot run.
             return None
 
@@ -110,9 +109,8 @@ class HarborAdapter(Adapter[HarborKey]):
     async def prepare(self, task: Task, key: HarborKey, lease: Lease) -> Session:
         await anyio.to_thread.run_sync(key.trial.check)
         is_shared = any(not step.separate for step in key.trial.steps)
-        session = HarborSession(
-            key.trial, await launch(key.trial.blueprint, lease, save_tests=is_shared), lease
-        )
+        environment = await launch(key.trial.blueprint, lease, save_tests=is_shared)
+        session = HarborSession(key.trial, environment, lease)
         await session.open()
         return session
 
@@ -121,11 +119,10 @@ class HarborAdapter(Adapter[HarborKey]):
 
         async def verify(step: Step) -> Run:
             if step.separate:
-                return await trial.verify_separately(step, progress.artifacts, submission.files, lease)
-            sandbox, own_tests = await lease.attach(submission.held[0]), submission.files.get(OWN_TESTS)
-            return await trial.verify_shared(
-                RunningEnvironment(sandbox, progress.own_processes, own_tests), step
-            )
+                return await trial.verify_separately(step, progress, lease)
+            sandbox = await lease.attach(submission.held[0])
+            environment = RunningEnvironment(sandbox, progress.own_processes, progress.files.get(OWN_TESTS))
+            return await trial.verify_shared(environment, step)
 
         if progress.pending is not None:
             run = await observed(verify(trial.steps[progress.pending]), lease)
@@ -168,20 +165,18 @@ def _candidates(path: Path) -> list[str]:
     """The folders that may be tasks: `path` itself, its children, or those of its `tasks` folder."""
     if path.name == _CONFIG:
         return [str(path.parent)]
-    if (path / _CONFIG).exists() or not path.is_dir():
-        return [str(path)]
-    try:
+    with reading(path):
+        if file_mode(path / _CONFIG) or not path.is_dir():
+            return [str(path)]
         children = list(os.scandir(path))
-        if (path / "tasks").is_dir() and not (path / "tasks" / _CONFIG).exists():
+        if stat.S_ISDIR(file_mode(path / "tasks")) and not file_mode(path / "tasks" / _CONFIG):
             children += os.scandir(path / "tasks")
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}") from error
-    return sorted(entry.path for entry in children if entry.is_dir() and not entry.name.startswith("."))
+        return sorted(entry.path for entry in children if entry.is_dir() and not entry.name.startswith("."))
 
 
 def _warnings(trial: Trial) -> Iterator[str]:
-    yield from trial.blueprint.warnings
+    yield from trial.blueprint.warnings()
     for build in (spec.image for spec in trial.specs() if isinstance(spec.image, Build)):
-        for script in windows_scripts(build):
+        for script in card.windows_scripts(build):
             if script.name != "test.sh":
                 yield f"{script.name} has Windows line ends or a BOM, so it may not run in the image"

@@ -4,21 +4,14 @@ import os
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import NoReturn
 
-from taskbay.adapters.harbor.compose_file import (
-    BuildTable,
-    ComposeFile,
-    ServiceTable,
-    read_compose,
-    read_env_file,
-)
-from taskbay.adapters.harbor.config import MAIN, Environment, Healthcheck, Networked, Phase
+from taskbay.adapters.harbor import compose_file
+from taskbay.adapters.harbor.compose_file import BuildTable, ComposeFile, ServiceTable, read_env_file
+from taskbay.adapters.harbor.config import MAIN, Environment, HarborOptions, Healthcheck, Networked, Phase
 from taskbay.adapters.harbor.folder import COMPOSE_FILE, DOCKERFILE, Definition, TaskFolder
-from taskbay.adapters.harbor.options import HarborOptions
 from taskbay.model import InputError
 from taskbay.sandboxes.base import Build, Network, SandboxSpec, Service
 
@@ -30,75 +23,61 @@ _LOG_FOLDERS = {
 _IDLE_COMMANDS = ("sleep infinity", "tail -f /dev/null")
 
 
-@dataclass(frozen=True)
 class Blueprint:
-    spec: SandboxSpec
-    uploads: tuple[tuple[Path, str], ...]
-    """Files or folders of the task, each with its place in the sandbox."""
-    entrypoint: tuple[str, ...] | None
-    """None is the image's own."""
-    command: tuple[str, ...]
-    """Empty if the main container only has to stay alive."""
-    healthchecks: tuple[Healthcheck, ...]
-    is_offline: bool
-    """Whether the operator or the compose file rules out the network in every phase."""
-    warnings: tuple[str, ...]
+    """Raises `InputError` for what no sandbox can honour, and for a host variable that it may not read."""
 
-    def network(self, phase: Networked) -> Network:
-        return "none" if self.is_offline else _network(phase) or self.spec.network
-
-
-class BlueprintReader:
-    """Raises `InputError` for what no sandbox can honour, and `InfraError` for a host variable."""
-
-    def __init__(self, task: TaskFolder, definition: Definition, options: HarborOptions) -> None:
+    def __init__(
+        self,
+        task: TaskFolder,
+        definition: Definition,
+        options: HarborOptions,
+        image: str | None,
+        phases: Collection[Phase],
+    ) -> None:
+        """`image` replaces the main container's, and `phases` are those that will take place in it."""
         self._task = task
         self._definition = definition
         self._settings = settings = definition.settings
         self._options = options
         self._path = definition.folder / COMPOSE_FILE
-        self._env = options.resolve(settings.env)
+        env = options.resolve(settings.env)
         _check_machine(settings)
         if definition.folder.exists():
             self._admit(definition.folder)
-        self._variables = options.host_env() | self._env
+        self._variables = options.host_env() | env
         self._compose, self._unset = ComposeFile(), set[str]()
         if self._path.is_file():
             self._compose, self._unset = self._read_compose()
-        self._main = self._compose.services.get(MAIN) or ServiceTable()
-
-    def read(self, image: str | None, phases: Collection[Phase]) -> Blueprint:
-        """`image` replaces the main container's, and `phases` are those that will take place in it."""
-        settings, main = self._settings, self._main
-        is_offline = self._check_networks() or self._options.network == "none"
+        self.main = main = self._compose.services.get(MAIN) or ServiceTable()
+        self._is_offline = is_offline = self._check_networks() or options.network == "none"
         network = "none" if is_offline else _baseline(settings)
-        spec = SandboxSpec(
+        self.spec = spec = SandboxSpec(
             image=image or self._main_image(),
             workdir=settings.workdir or main.working_dir,
             user=main.user,
-            env=self._service_env(main) | self._env,
+            env=self._service_env(main) | env,
             cpus=main.limits.cpus or settings.cpus,
             memory_mb=main.limits.memory or settings.memory_mb,
             network=network,
             switches_network=not is_offline and any(_network(it) not in (None, network) for it in phases),
-            switches_user=self._definition is self._task.environment and any(phase.user for phase in phases),
+            switches_user=definition is task.environment and any(phase.user for phase in phases),
             services=tuple(self._services(network)),
         )
         if spec.services and spec.switches_network and network == "public":
             self._refuse("services", "side services cannot follow a phase that closes the network")
+        self.uploads = tuple(self._uploads())
+        """Files or folders of the task, each with its place in the sandbox."""
         command = " ".join(main.command or ()).removeprefix("bash -c ").removeprefix("sh -c ")
-        return Blueprint(
-            spec,
-            tuple(self._uploads()),
-            main.entrypoint,
-            () if command in _IDLE_COMMANDS else main.command or (),
-            tuple(filter(None, [_healthcheck(main), settings.healthcheck])),
-            is_offline,
-            tuple(
-                f"{COMPOSE_FILE}: ${name} is empty. To take it from the host, add `-o allow_env={name}`."
-                for name in sorted(self._unset)
-            ),
-        )
+        self.command = () if command in _IDLE_COMMANDS else main.command or ()
+        """Empty if the main container only has to stay alive."""
+        self.healthchecks = tuple(filter(None, [_healthcheck(main), settings.healthcheck]))
+
+    def network(self, phase: Networked) -> Network:
+        return "none" if self._is_offline else _network(phase) or self.spec.network
+
+    def warnings(self) -> Iterator[str]:
+        for name in sorted(self._unset):
+            yield f"{COMPOSE_FILE}: ${name} is empty. To take it from the host, add `-o allow_env={name}`."
 
     def _read_compose(self) -> tuple[ComposeFile, set[str]]:
         self._admit(self._path)
@@ -113,7 +92,7 @@ class BlueprintReader:
             "MEMORY": f"{settings.memory_mb or 0}M",
             **{f"{side}_{name}_PATH": it for name, it in _LOG_FOLDERS.items() for side in ("ENV", "HOST")},
         }
-        return read_compose(self._path, self._variables | given_by_harbor)
+        return compose_file.read_compose(self._path, self._variables | given_by_harbor)
 
     def _admit(self, path: str | Path) -> Path:
         """A path that the definition names, which must not show the host's files or the task's secrets."""
@@ -127,12 +106,12 @@ class BlueprintReader:
         raise InputError(f"{self._path}: {key}: {why}")
 
     def _main_image(self) -> str | Build:
-        named = self._main.image if self._main.image != MAIN else None
-        if self._main.build is None and (prebuilt := self._settings.docker_image):
+        named = self.main.image if self.main.image != MAIN else None
+        if self.main.build is None and (prebuilt := self._settings.docker_image):
             return named or prebuilt
-        if self._main.build is None and named and not (self._definition.folder / DOCKERFILE).is_file():
+        if self.main.build is None and named and not (self._definition.folder / DOCKERFILE).is_file():
             return named
-        return self._settings.docker_image or self._build(self._main.build or BuildTable())
+        return self._settings.docker_image or self._build(self.main.build or BuildTable())
 
     def _build(self, table: BuildTable) -> Build:
         context = self._admit(table.context)
@@ -159,7 +138,7 @@ class BlueprintReader:
 
     def _check_networks(self) -> bool:
         """Whether the compose file cuts the services off from the outside."""
-        services = {**self._compose.services, MAIN: self._main}
+        services = {**self._compose.services, MAIN: self.main}
         for name, service in services.items():
             is_lone_and_offline = service.network_mode == "none" and len(services) == 1
             if service.network_mode not in (None, "bridge") and not is_lone_and_offline:
@@ -168,7 +147,7 @@ class BlueprintReader:
         if len(used) > 1:
             self._refuse("networks", f"all services must share one network, not {', '.join(sorted(used))}")
         network = self._compose.networks.get(used.pop())
-        return self._main.network_mode == "none" or bool(network and network.internal)
+        return self.main.network_mode == "none" or bool(network and network.internal)
 
     def _services(self, network: Network) -> Iterator[Service]:
         tables = self._compose.services
@@ -227,7 +206,7 @@ class BlueprintReader:
         definition = self._definition
         if definition.folder.is_dir() and not definition.holds_tests and not definition.has_build_files:
             yield definition.folder, "."
-        for mount in self._main.volumes:
+        for mount in self.main.volumes:
             if mount.is_bind and mount.target not in _LOG_FOLDERS.values():
                 if mount.read_only:
                     self._refuse("services.main.volumes", "a mount is copied in, so it cannot be read-only")

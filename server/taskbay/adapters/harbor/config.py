@@ -1,7 +1,8 @@
-"""task.toml, as Harbor 0.26 defines it."""
+"""A task's settings: task.toml as Harbor 0.26 defines it, and the operator's options."""
 
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -17,14 +18,20 @@ from pydantic import (
     model_validator,
 )
 
+from taskbay.adapters.base import Options
 from taskbay.adapters.rows import read_text
 from taskbay.model import InputError, explain, suggest
 
 MAIN = "main"
 NetworkMode = Literal["public", "no-network", "allowlist"]
-Seconds = Annotated[FiniteFloat, Field(gt=0)]
+Positive = Annotated[FiniteFloat, Field(gt=0)]
 Pause = Annotated[FiniteFloat, Field(ge=0)]
 User = Annotated[str, Field(min_length=1), BeforeValidator(lambda it: str(it) if type(it) is int else it)]
+_TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
+_EMBEDDED_TEMPLATE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
+_Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda it: it.replace(",", " ").split() if isinstance(it, str) else it)
+]
 
 
 def megabytes(size: object) -> int:
@@ -79,7 +86,7 @@ class Package(Table):
 class Healthcheck(Table):
     command: str
     interval_sec: Pause = 5
-    timeout_sec: Seconds = 30
+    timeout_sec: Positive = 30
     start_period_sec: Pause = 0
     start_interval_sec: Pause = 5
     retries: int = Field(default=3, ge=0)
@@ -104,9 +111,9 @@ class McpServer(Table):
 
 class Environment(Networked):
     docker_image: str | None = None
-    build_timeout_sec: Seconds = 600
+    build_timeout_sec: Positive = 600
     os: Annotated[Literal["linux", "windows"], BeforeValidator(lambda name: str(name).lower())] = "linux"
-    cpus: Annotated[FiniteFloat, Field(gt=0)] | None = None
+    cpus: Positive | None = None
     memory_mb: int | None = Field(default=None, gt=0)
     storage_mb: int | None = Field(default=None, ge=0)
     gpus: int | None = Field(default=None, ge=0)
@@ -146,12 +153,12 @@ class Agent(Phase):
 class Hook(Table):
     command: str
     service: str = MAIN
-    timeout_sec: Seconds = 60
+    timeout_sec: Positive = 60
     user: User | None = None
 
 
 class Verifier(Phase):
-    timeout_sec: Seconds = 600
+    timeout_sec: Positive = 600
     env: Env = {}
     environment_mode: Literal["shared", "separate"] | None = None
     environment: Environment | None = None
@@ -245,3 +252,37 @@ def unknown_keys(table: Table, prefix: str = "") -> Iterator[str]:
             for position, item in enumerate(value):
                 if isinstance(item, Table):
                     yield from unknown_keys(item, f"{prefix}{name}.{position}.")
+
+
+class HarborOptions(Options):
+    allow_env: _Names = ()
+    """The host's environment variables that `${NAME}` may read."""
+    reward_key: str | None = None
+    """Which metric of reward.json is the reward."""
+    network: Literal["task", "none"] = "task"
+    """With "none", builds and sandboxes have no network, whatever a task asks for."""
+    stop_processes: bool = False
+    """Whether to end the sandbox's processes before a shared verifier grades the last step."""
+    timeout_multiplier: Positive = 1
+    """Scales the agent's, the verifier's and the build's time limits."""
+
+    def host_env(self) -> dict[str, str]:
+        return {name: os.environ[name] for name in self.allow_env if name in os.environ}
+
+    def resolve(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Fills in the values that are wholly `${NAME}` or `${NAME:-default}`. Raises `InputError`."""
+        return {
+            name: self._fill(template) if (template := _TEMPLATE.fullmatch(value)) else value
+            for name, value in env.items()
+        }
+
+    def resolve_headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        """As `resolve`, for templates anywhere in a value."""
+        return {name: _EMBEDDED_TEMPLATE.sub(self._fill, value) for name, value in headers.items()}
+
+    def _fill(self, template: re.Match[str]) -> str:
+        name, default = template.groups()
+        if (value := self.host_env().get(name, default)) is not None:
+            return value
+        remedy = "it is not set" if name in self.allow_env else f"allow that with `-o allow_env={name}`"
+        raise InputError(f"the task reads the host's environment variable {name}: {remedy}")

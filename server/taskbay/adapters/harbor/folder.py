@@ -1,25 +1,37 @@
-"""A task's folder, read into steps. A task without `[[steps]]` is one step with no name."""
+"""A task's folder: its steps and their files. A task without `[[steps]]` is one step with no name."""
 
+import codecs
+import io
 import os
 import re
+import stat
+import tarfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from taskbay.adapters.harbor.config import (
     MAIN,
     Agent,
     Artifact,
-    Config,
     Environment,
     Healthcheck,
     StepTable,
     Verifier,
     read_config,
 )
-from taskbay.adapters.rows import read_text
+from taskbay.adapters.rows import read_text, reading
+from taskbay.grading.reward_script.shell import as_unix, was_saved_on_windows
 from taskbay.model import InputError
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_IGNORE_FILE = ".harborignore"
 DOCKERFILE = "Dockerfile"
 COMPOSE_FILE = "docker-compose.yaml"
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
@@ -35,7 +47,7 @@ class Definition:
 
     @property
     def has_build_files(self) -> bool:
-        return any(os.path.isfile(self.folder / name) for name in (DOCKERFILE, COMPOSE_FILE))
+        return any(is_file(self.folder / name) for name in (DOCKERFILE, COMPOSE_FILE))
 
 
 @dataclass(frozen=True)
@@ -67,7 +79,7 @@ class TaskFolder:
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.config: Config = read_config(root / "task.toml")
+        self.config = read_config(root / "task.toml")
         self.environment = Definition(self.config.environment, root / "environment")
         self.steps = tuple(map(self._step, self.config.steps or [None]))
 
@@ -83,11 +95,11 @@ class TaskFolder:
     def tests(self, step: Step) -> list[Path]:
         """The folders that make up /tests, later ones over earlier ones."""
         layers = dict.fromkeys([self.root / "tests", step.folder / "tests"])
-        return [layer for layer in layers if layer.is_dir()]
+        return [layer for layer in layers if stat.S_ISDIR(file_mode(layer))]
 
     def solution(self, step: Step) -> Path | None:
         folder = step.folder / "solution" if (step.folder / "solution").is_dir() else self.root / "solution"
-        return folder if (folder / "solve.sh").is_file() else None
+        return folder if is_file(folder / "solve.sh") else None
 
     def check_files(self) -> None:
         if not self.config.environment.docker_image and not self.environment.has_build_files:
@@ -97,7 +109,7 @@ class TaskFolder:
             )
         script = "test.bat" if self.config.environment.os == "windows" else "test.sh"
         for step in self.steps:
-            if not step.tests_are_in_image and not any((it / script).is_file() for it in self.tests(step)):
+            if not step.tests_are_in_image and not any(is_file(it / script) for it in self.tests(step)):
                 raise InputError(f"{step.folder / 'tests' / script} is missing")
 
     def require_inside(self, path: Path) -> None:
@@ -163,3 +175,78 @@ def _overrides(table: Agent | Verifier) -> dict[str, object]:
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
+
+
+def file_mode(path: Path, *, follow_symlinks: bool = True) -> int:
+    """0 if nothing is there. Unlike `os.path`, it raises `InfraError` for a read error that may pass."""
+    with suppress(InputError), reading(path):
+        return os.stat(path, follow_symlinks=follow_symlinks).st_mode
+    return 0
+
+
+def is_file(path: Path) -> bool:
+    return stat.S_ISREG(file_mode(path))
+
+
+def select(task: TaskFolder, layers: Sequence[Path], entry: str) -> dict[str, Path]:
+    """What tests/ or solution/ hold by relative name, less what is ignored. Links are followed."""
+    with reading(task.root):
+        paths = {str(path.relative_to(layer)): path for layer in layers for path in _walk(task, layer, {})}
+    if entry not in paths:
+        raise InputError(f"{(layers or [task.root])[-1] / entry} is missing, or listed in {_IGNORE_FILE}")
+    return paths
+
+
+def pack_scripts(paths: Mapping[str, Path], entry: str) -> bytes:
+    """What `select` gave, as an archive. Scripts get a run bit, and Unix line ends if `entry` lacks them."""
+    buffer = io.BytesIO()
+    with reading(paths[entry]), tarfile.open(fileobj=buffer, mode="w") as archive:
+        repair = was_saved_on_windows(paths[entry].read_bytes())
+        for name, path in paths.items():
+            member, data = tarfile.TarInfo(name), b"" if path.is_dir() else path.read_bytes()
+            is_script = name.endswith(".sh") or data.startswith((b"#!", codecs.BOM_UTF8 + b"#!"))
+            if repair and is_script:
+                data = as_unix(data)
+            member.type = tarfile.DIRTYPE if path.is_dir() else tarfile.REGTYPE
+            member.mode = 0o755 if is_script or path.stat().st_mode & 0o100 else 0o644
+            member.size, member.mtime = len(data), int(time.time())
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def _walk(task: TaskFolder, folder: Path, rules: Mapping[Path, "GitIgnoreSpec"]) -> Iterator[Path]:
+    task.require_inside(folder)
+    if any(folder.samefile(parent) for parent in folder.parents if parent.is_relative_to(task.root)):
+        raise InputError(f"{folder} is a link to a folder that holds it")
+    if (folder / _IGNORE_FILE).exists():
+        rules = {**rules, folder: _read_rules(folder / _IGNORE_FILE)}
+    for name in sorted(os.listdir(folder)):
+        path = folder / name
+        if name == _IGNORE_FILE or (rules and _is_ignored(path, rules)):
+            continue
+        if path.is_symlink():
+            task.require_inside(path)
+        if path.is_dir():
+            yield path
+            yield from _walk(task, path, rules)
+        elif path.is_file():
+            yield path
+
+
+def _read_rules(path: Path) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec
+
+    try:
+        return GitIgnoreSpec.from_lines(read_text(path).splitlines())
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def _is_ignored(path: Path, rules: Mapping[Path, "GitIgnoreSpec"]) -> bool:
+    """As in git, the nearest file with a matching rule decides."""
+    for folder, spec in reversed(list(rules.items())):
+        name = path.relative_to(folder).as_posix()
+        is_ignored = spec.check_file(f"{name}/" if path.is_dir() else name).include
+        if is_ignored is not None:
+            return is_ignored
+    return False

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from taskbay.adapters.harbor.artifacts import Collected
 from taskbay.adapters.harbor.folder import Step
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.reward_script import rewards
@@ -14,6 +14,13 @@ from taskbay.grading.reward_script.rewards import Metrics
 from taskbay.model import Frozen, Submission
 
 OWN_TESTS = "private/image-tests.tar"
+
+
+class Collected(Frozen):
+    path: str
+    is_folder: bool
+    file: str
+    """The name of its archive among the submission's files."""
 
 
 class StepResult(Frozen):
@@ -33,6 +40,8 @@ class Progress(BaseModel):
     pending: int | None = None
     """The step that has yet to be graded."""
     artifacts: list[Collected] = []
+    """Those of the latest step."""
+    download_failed: bool = False
     own_processes: list[str] = []
     files: dict[str, bytes] = Field(default={}, exclude=True)
 
@@ -46,6 +55,8 @@ class Progress(BaseModel):
     def record(self, steps: Sequence[Step], run: Run) -> None:
         """For the next step. If it failed, the rest count as 0, so that wrecking cannot raise the mean."""
         step, *rest = steps[len(self.results) :]
+        if self.download_failed and step.separate and run.fault is Fault.WRONG_ANSWER:
+            run = replace(run, failure=Fault.NO_VERDICT)  # The verifier has not seen all of the work.
         fault = run.failure.name if run.failure else None
         self.results.append(
             StepResult(name=step.name, fault=fault, usable_seconds=run.usable_seconds, **run.info)

@@ -4,31 +4,31 @@ import math
 from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
+from anyio.abc import ByteStream
 
 from taskbay.adapters.base import NextStep, Session
-from taskbay.adapters.harbor.artifacts import ArtifactCollector
+from taskbay.adapters.harbor import artifacts
 from taskbay.adapters.harbor.card import prompt
 from taskbay.adapters.harbor.config import MAIN
-from taskbay.adapters.harbor.launch import RunningEnvironment, SetupError
-from taskbay.adapters.harbor.packing import pack_scripts, select
+from taskbay.adapters.harbor.folder import pack_scripts, select
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress
-from taskbay.adapters.harbor.trial import Trial
-from taskbay.adapters.harbor.user_view import UserView
+from taskbay.adapters.harbor.trial import RunningEnvironment, SetupError, Trial
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.machine import disk_fault
 from taskbay.grading.outcomes import run_of_error
 from taskbay.grading.procedure import run_with_retries
 from taskbay.grading.reward_script.shell import ROOT, run_as_root
-from taskbay.model import JsonObject, Submission, ToolError
-from taskbay.sandboxes.base import SandboxFileError
+from taskbay.model import JsonObject, Submission, TaskbayError, ToolError
+from taskbay.sandboxes.base import Chunk, Result, Sandbox, SandboxFileError
 from taskbay.sandboxes.lease import Lease
 
 if TYPE_CHECKING:
     from taskbay.adapters.harbor.relay import Relay
 
+_BUSY_SHARE = 0.1  # Of one processor.
 _SOLUTION_SECONDS = 3600
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
 
@@ -37,7 +37,7 @@ class HarborSession(Session):
     def __init__(self, trial: Trial, environment: RunningEnvironment, lease: Lease) -> None:
         self.index = 0
         """The step that is being worked on."""
-        self.sandbox = self._view = UserView(environment.sandbox, None)
+        self.sandbox = self._view = _AgentView(environment.sandbox)
         self._environment = environment
         self._trial = trial
         self._lease = lease
@@ -109,7 +109,7 @@ class HarborSession(Session):
             self._view.deadline = anyio.current_time() + (self._agent_seconds() or math.inf)
 
     async def _end_step(self, answer: str | None, *, heeds_min_reward: bool) -> Submission | NextStep:
-        steps, progress = self._trial.steps, self._progress
+        folder, steps, progress = self._trial.folder, self._trial.steps, self._progress
         step = steps[self.index]
         try:
             if step is steps[-1]:
@@ -119,7 +119,7 @@ class HarborSession(Session):
             if run.failure or (heeds_min_reward and progress.misses_min_reward(step)):
                 return progress.as_submission(answer)
             await self._enter(self.index + 1)
-            return NextStep(prompt(self._trial.folder, steps[self.index]))
+            return NextStep(prompt(folder, folder.instruction(steps[self.index])))
         except SetupError as error:
             run = Run(reason=f"its set-up failed: {error}", failure=Fault.NO_VERDICT)
         except Exception as error:
@@ -127,20 +127,13 @@ class HarborSession(Session):
         progress.record(steps, await _with_disk_fault(run, self._lease))
         return progress.as_submission(answer)
 
-    async def _collect_artifacts(self, *, is_last: bool) -> ArtifactCollector:
-        artifacts = ArtifactCollector(self._trial.steps[self.index])
-        await artifacts.collect(self._environment.sandbox, is_last=is_last)
-        self._progress.files |= artifacts.files
-        self._progress.notes += artifacts.notes
-        return artifacts
-
     async def _hand_in(self, answer: str | None) -> Submission:
         """The last step is stored before it is graded."""
-        progress = self._progress
+        step, progress = self._trial.steps[self.index], self._progress
         await self.close()
-        progress.artifacts = (await self._collect_artifacts(is_last=True)).items
+        await artifacts.collect(self._environment.sandbox, step, progress, is_last=True)
         progress.pending = self.index
-        if self._trial.steps[self.index].separate:
+        if step.separate:
             return progress.as_submission(answer)
         if self._environment.own_tests:
             progress.files[OWN_TESTS] = self._environment.own_tests
@@ -148,17 +141,30 @@ class HarborSession(Session):
 
     async def _verify_step(self) -> Run:
         trial, step, lease = self._trial, self._trial.steps[self.index], self._lease
-        artifacts = await self._collect_artifacts(is_last=False)
+        await artifacts.collect(self._environment.sandbox, step, self._progress, is_last=False)
         if not step.separate:
             return await observed(trial.verify_shared(self._environment, step), lease)
 
         async def verify_once() -> Run:
-            verification = trial.verify_separately(step, artifacts.items, artifacts.files, lease)
-            run = await observed(verification, lease)
+            started, cpu_before = anyio.current_time(), await self._cpu_seconds()
+            run = await observed(trial.verify_separately(step, self._progress, lease), lease)
             await lease.release(keep=[self._view.handle])
+            if run.failure in (Fault.STARVED, Fault.MACHINERY):
+                # Either would be null, so the agent must not be able to bring it about again in the retry.
+                cpu_seconds = await self._cpu_seconds() - cpu_before
+                if cpu_seconds > _BUSY_SHARE * (anyio.current_time() - started):
+                    await self._view.kill_processes()
+                    self._progress.notes.append("busy processes slowed the verifier down, so all were ended")
             return run
 
         return await run_with_retries(verify_once)
+
+    async def _cpu_seconds(self) -> float:
+        """What the agent's sandbox has had so far. NaN if that is not known."""
+        with suppress(TaskbayError):
+            if use := await self._environment.sandbox.cpu_use():
+                return use.seconds
+        return math.nan
 
 
 async def observed(verification: Awaitable[Run], lease: Lease) -> Run:
@@ -175,3 +181,53 @@ async def _with_disk_fault(run: Run, lease: Lease) -> Run:
     if run.fault and (fault := await disk_fault(lease.sandboxes)):
         return replace(run, failure=fault, reason=run.reason or fault.value)
     return run
+
+
+class _AgentView(Sandbox):
+    """A sandbox with one step's user and time limit. The sandbox keeps the image's user for the tests."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self.handle, self.workdir, self.scratch = sandbox.handle, sandbox.workdir, sandbox.scratch
+        self.user: str | None = None
+        self.deadline = math.inf
+        """When the step's time is over."""
+        self._sandbox = sandbox
+
+    async def run(self, command: str, *, timeout: float, user: str | None = None, **more: Any) -> Result:
+        timeout = min(timeout, self.require_time())
+        return await self._sandbox.run(command, timeout=timeout, user=user or self.user, **more)
+
+    async def read(self, path: str, *, user: str | None = None, **more: Any) -> Chunk:
+        return await self._sandbox.read(path, user=user or self.user, **more)
+
+    async def write(self, path: str, data: bytes, *, user: str | None = None) -> None:
+        self.require_time()
+        await self._sandbox.write(path, data, user=user or self.user)
+
+    async def rewrite(self, *arguments: Any, user: str | None = None, **more: Any) -> None:
+        self.require_time()
+        await self._sandbox.rewrite(*arguments, user=user or self.user, **more)
+
+    async def upload(self, archive: bytes, folder: str, *, user: str | None = None) -> None:
+        await self._sandbox.upload(archive, folder, user=user or self.user)
+
+    async def download(self, path: str, *, user: str | None = None, **more: Any) -> bytes:
+        return await self._sandbox.download(path, user=user or self.user, **more)
+
+    async def spawn(self, command: str, *, user: str | None = None, **more: Any) -> ByteStream:
+        return await self._sandbox.spawn(command, user=user or self.user, **more)
+
+    async def connect(self, host: str, port: int) -> ByteStream:
+        return await self._sandbox.connect(host, port)
+
+    async def kill_processes(self) -> None:
+        await self._sandbox.kill_processes()
+
+    async def close(self) -> None:
+        await self._sandbox.close()
+
+    def require_time(self) -> float:
+        """The seconds that are left, of which there must be some."""
+        if (left := self.deadline - anyio.current_time()) <= 0:
+            raise ToolError("the time for this step is over: call submit")
+        return left

@@ -1,37 +1,54 @@
 """A task as it will be run here: its sandboxes, and how each step is set up and verified."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import anyio
 
-from taskbay.adapters.harbor.artifacts import Collected, restore
-from taskbay.adapters.harbor.blueprint import Blueprint, BlueprintReader
-from taskbay.adapters.harbor.config import MAIN, Phase
-from taskbay.adapters.harbor.folder import Step, TaskFolder
-from taskbay.adapters.harbor.launch import (
-    RunningEnvironment,
-    SetupError,
-    copy_in,
-    launch,
-    require,
-    wait_until_healthy,
-)
-from taskbay.adapters.harbor.options import HarborOptions
-from taskbay.adapters.harbor.packing import pack_scripts, select
-from taskbay.adapters.harbor.user_view import UserView
+from taskbay.adapters.harbor.artifacts import restore
+from taskbay.adapters.harbor.blueprint import Blueprint
+from taskbay.adapters.harbor.config import MAIN, HarborOptions, Healthcheck, Phase
+from taskbay.adapters.harbor.folder import Step, TaskFolder, pack_scripts, select
+from taskbay.adapters.harbor.progress import Progress
 from taskbay.grading.faults import GradingError, Run
-from taskbay.grading.reward_script.shell import CLEAR, ROOT, run_as_root
-from taskbay.grading.reward_script.text import as_unix
+from taskbay.grading.reward_script import shell
+from taskbay.grading.reward_script.shell import ROOT
 from taskbay.grading.reward_script.verifier import LOGS, Verifier
 from taskbay.model import InfraError, InputError
-from taskbay.sandboxes.base import NodeLostError, SandboxBrokenError, SandboxFileError, SandboxSpec
+from taskbay.sandboxes.archives import pack, pack_folder
+from taskbay.sandboxes.base import (
+    NodeLostError,
+    Result,
+    Sandbox,
+    SandboxBrokenError,
+    SandboxFileError,
+    SandboxSpec,
+)
 from taskbay.sandboxes.lease import Lease
 
 log = logging.getLogger(__name__)
 _SETUP_SECONDS = 1800
+_PREPARE = Path(__file__).with_name("prepare.sh").read_text() + shell.LIST_ORPHANS
+_ENTRYPOINT = Path(__file__).with_name("entrypoint.sh").read_text()
+_ENTRYPOINT_SECONDS = 10
+_READY_FILE = "/logs/agent/.started"
+
+
+class SetupError(InfraError):
+    """A script or check of the task's own failed in a working sandbox."""
+
+
+@dataclass(frozen=True)
+class RunningEnvironment:
+    sandbox: Sandbox
+    own_processes: Sequence[str]
+    """Those that were there before any program of the task's."""
+    own_tests: bytes | None
+    """What the image has in /tests, as an archive."""
 
 
 class Trial:
@@ -52,10 +69,10 @@ class Trial:
     def blueprint(self) -> Blueprint:
         shared = [step.verifier for step in self.steps if not step.separate]
         phases: list[Phase] = [*(step.agent for step in self.steps), *shared]
-        return BlueprintReader(self.folder, self.folder.environment, self.options).read(self._image, phases)
+        return Blueprint(self.folder, self.folder.environment, self.options, self._image, phases)
 
     def specs(self) -> list[SandboxSpec]:
-        """Of every sandbox that the task needs. Raises as `BlueprintReader` does."""
+        """Of every sandbox that the task needs. Raises as `Blueprint` does."""
         separate = [self._verifier_blueprint(step) for step in self.steps if step.separate]
         return [blueprint.spec for blueprint in (self.blueprint, *separate)]
 
@@ -80,26 +97,26 @@ class Trial:
             self.options.resolve_headers(server.headers)
 
     async def enter(self, environment: RunningEnvironment, index: int) -> None:
-        """Sets a step up. Raises `SetupError`."""
+        """Sets a step up. Raises `SetupError` or `GradingError`."""
         step, sandbox = self.steps[index], environment.sandbox
-        view = UserView(sandbox, step.agent.user)
         if index and self.blueprint.spec.switches_network:
             await sandbox.set_network(self.blueprint.spec.network)
         try:
             if index and not self.steps[index - 1].separate:
-                require(await run_as_root(sandbox, CLEAR, LOGS, "/tests"), "removing the tests")
+                await shell.clear(sandbox, LOGS, "/tests")
                 if environment.own_tests:
-                    await sandbox.upload(environment.own_tests, "/tests", user=ROOT)
+                    await shell.upload(sandbox, environment.own_tests, "/tests")
             if step.name and (workdir := step.folder / "workdir").is_dir():
-                await copy_in(sandbox, workdir, ".")
+                await _copy_in(sandbox, workdir, ".")
                 if (workdir / "setup.sh").is_file():
                     script = await sandbox.read("setup.sh", user=ROOT)
-                    await sandbox.write("setup.sh", as_unix(script.data), user=ROOT)
-                    require(await view.run("bash ./setup.sh", timeout=_SETUP_SECONDS), "the step's setup.sh")
+                    await sandbox.write("setup.sh", shell.as_unix(script.data), user=ROOT)
+                    setup = await sandbox.run("bash ./setup.sh", timeout=_SETUP_SECONDS, user=step.agent.user)
+                    _require(setup, "the step's setup.sh")
         except SandboxFileError as error:
             raise SetupError(f"the step's files cannot be put in place: {error}") from error
         if step.healthcheck:
-            await wait_until_healthy(view, step.healthcheck)
+            await _wait_until_healthy(sandbox, step.healthcheck, step.agent.user)
         if self.blueprint.spec.switches_network:
             await sandbox.set_network(self.blueprint.network(step.agent))
 
@@ -108,9 +125,7 @@ class Trial:
             await environment.sandbox.kill_processes()
         return await self._verify(environment, step, self.blueprint)
 
-    async def verify_separately(
-        self, step: Step, artifacts: Sequence[Collected], files: Mapping[str, bytes], lease: Lease
-    ) -> Run:
+    async def verify_separately(self, step: Step, progress: Progress, lease: Lease) -> Run:
         blueprint = self._verifier_blueprint(step)
         try:
             environment = await launch(blueprint, lease, save_tests=not step.tests_are_in_image)
@@ -122,7 +137,7 @@ class Trial:
             log.warning("the verifier of %s did not start: %s", self.folder.root, error)
             raise InfraError("the verifier's image did not build or start: see the server's log") from error
         try:
-            await restore(environment.sandbox, artifacts, files)
+            await restore(environment.sandbox, progress)
             return await self._verify(environment, step, blueprint)
         except (SandboxFileError, SandboxBrokenError) as error:
             raise GradingError("the artifacts left the verifier's sandbox unusable") from error
@@ -130,7 +145,7 @@ class Trial:
     def _verifier_blueprint(self, step: Step) -> Blueprint:
         assert step.separate is not None
         image = None if step.tests_are_in_image else self._image
-        return BlueprintReader(self.folder, step.separate, self.options).read(image, [step.verifier])
+        return Blueprint(self.folder, step.separate, self.options, image, [step.verifier])
 
     async def _verify(self, environment: RunningEnvironment, step: Step, blueprint: Blueprint) -> Run:
         tests = [environment.own_tests] if environment.own_tests else []
@@ -150,3 +165,63 @@ class Trial:
             own_processes=environment.own_processes,
             reward_key=self.options.reward_key,
         ).verify()
+
+
+async def launch(blueprint: Blueprint, lease: Lease, *, save_tests: bool) -> RunningEnvironment:
+    """Starts a sandbox, and brings it to the state in which the task expects it."""
+    try:
+        return await _set_up(await lease.start(blueprint.spec), blueprint, save_tests)
+    except (SandboxBrokenError, SandboxFileError, GradingError) as error:  # No agent has been here: no 0.
+        raise SetupError(f"the task's sandbox cannot be set up: {error}") from error
+
+
+async def _set_up(sandbox: Sandbox, blueprint: Blueprint, save_tests: bool) -> RunningEnvironment:
+    survey = await shell.run_as_root(sandbox, _PREPARE)
+    _require(survey, "making /logs")
+    for source, target in blueprint.uploads:
+        await _copy_in(sandbox, source, target)
+    entrypoint = sandbox.entrypoint if blueprint.main.entrypoint is None else blueprint.main.entrypoint
+    if entrypoint or blueprint.command:
+        await _start_program(sandbox, entrypoint, blueprint.command)
+    for healthcheck in blueprint.healthchecks:
+        await _wait_until_healthy(sandbox, healthcheck)
+    has_tests = save_tests and "has-tests" in survey.text.split()
+    own_tests = await sandbox.download("/tests", user=ROOT) if has_tests else None
+    return RunningEnvironment(sandbox, shell.reported(survey, "orphan"), own_tests)
+
+
+def _require(result: Result, what: str) -> None:
+    if not result.ok:
+        how = "timed out" if result.timed_out else f"failed with exit code {result.exit_code}"
+        raise SetupError("\n".join([f"{what} {how}", *result.text[-2000:].splitlines()[-10:]]))
+
+
+async def _copy_in(sandbox: Sandbox, source: Path, target: str) -> None:
+    """Byte for byte, and links stay links, so that they bring nothing along."""
+    if source.is_dir():
+        archive = await anyio.to_thread.run_sync(pack_folder, source)
+    else:
+        target, name = posixpath.split(target)
+        executable = [name] if source.stat().st_mode & 0o100 else []
+        archive = pack({name: await anyio.Path(source).read_bytes()}, executable)
+    await shell.upload(sandbox, archive, target)
+
+
+async def _wait_until_healthy(sandbox: Sandbox, check: Healthcheck, user: str | None = None) -> None:
+    grace_ends = anyio.current_time() + check.start_period_sec
+    failures = 0
+    while True:
+        in_grace = anyio.current_time() < grace_ends
+        result = await sandbox.run(check.command, timeout=check.timeout_sec, user=user)
+        if not in_grace:
+            failures += 1
+        if result.ok or (not in_grace and failures >= check.retries):
+            return _require(result, "the task's healthcheck")
+        await anyio.sleep(check.start_interval_sec if in_grace else check.interval_sec)
+
+
+async def _start_program(sandbox: Sandbox, entrypoint: Sequence[str], command: Sequence[str]) -> None:
+    patience = 0 if command else _ENTRYPOINT_SECONDS
+    program = (*entrypoint, *(command or ("sh", "-c", f": >{_READY_FILE}; exec sleep infinity")))
+    script = shell.with_arguments(_ENTRYPOINT, [_READY_FILE, str(patience), *program])
+    _require(await sandbox.run(script, timeout=shell.SCRIPT_SECONDS), "the image's entrypoint")

@@ -2,6 +2,7 @@
 
 import json
 import math
+import statistics
 from collections.abc import Sequence
 
 from taskbay.grading.faults import GradingError
@@ -54,9 +55,4 @@ def combine(steps: Sequence[Metrics], strategy: str) -> Metrics:
     if strategy == "final":
         return steps[-1]
     keys = dict.fromkeys(key for step in steps for key in step)
-    return {key: _mean([step.get(key, 0) for step in steps]) for key in keys}
-
-
-def _mean(values: Sequence[float]) -> float:
-    total = sum(values)
-    return total / len(values) if math.isfinite(total) else sum(value / len(values) for value in values)
+    return {key: statistics.mean(step.get(key, 0.0) for step in steps) for key in keys}

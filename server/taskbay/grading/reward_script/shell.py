@@ -1,15 +1,20 @@
-"""Runs our own small scripts in a sandbox, as commands: nothing is uploaded that an agent could change."""
+"""Shell scripts in a sandbox. Ours run as commands: nothing is uploaded that an agent could change."""
 
+import codecs
 import shlex
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
+from taskbay.grading.faults import GradingError
 from taskbay.grading.machine import run_in_time
+from taskbay.model import TaskbayError
 from taskbay.sandboxes.base import Result, Sandbox
 
+T = TypeVar("T")
 ROOT = "root"
 SCRIPT_SECONDS = 120
-CLEAR = Path(__file__).with_name("clear.sh").read_text()
+_CLEAR = Path(__file__).with_name("clear.sh").read_text()
 LIST_ORPHANS = Path(__file__).with_name("orphans.sh").read_text()
 
 
@@ -23,6 +28,42 @@ async def run_as_root(sandbox: Sandbox, script: str, *arguments: str) -> Result:
     return await run_in_time(sandbox, command, timeout=SCRIPT_SECONDS, what=what, user=ROOT, cwd="/")
 
 
+async def with_retry(chore: Callable[[], Awaitable[T]]) -> T:
+    """For what is safe to repeat. A failure that passes must not be taken for the agent's doing."""
+    try:
+        return await chore()
+    except (TaskbayError, GradingError):
+        return await chore()
+
+
+async def run_chore(sandbox: Sandbox, script: str, *arguments: str, failure: str) -> Result:
+    """As `run_as_root`, for a script that has to succeed. Raises `GradingError` if it fails twice."""
+
+    async def attempt() -> Result:
+        result = await run_as_root(sandbox, script, *arguments)
+        if not result.ok:
+            raise GradingError(failure, output=result.text)
+        return result
+
+    return await with_retry(attempt)
+
+
+async def clear(sandbox: Sandbox, *folders: str) -> None:
+    await run_chore(sandbox, _CLEAR, *folders, failure=f"{' and '.join(folders)} cannot be emptied")
+
+
+async def upload(sandbox: Sandbox, archive: bytes, folder: str) -> None:
+    await with_retry(lambda: sandbox.upload(archive, folder, user=ROOT))
+
+
 def reported(result: Result, label: str) -> list[str]:
     """The values of a script's `label:value` words. An image's shell may print warnings among them."""
     return [word.partition(":")[2] for word in result.text.split() if word.startswith(f"{label}:")]
+
+
+def was_saved_on_windows(script: bytes) -> bool:
+    return script.startswith(codecs.BOM_UTF8) or script.partition(b"\n")[0].endswith(b"\r")
+
+
+def as_unix(script: bytes) -> bytes:
+    return script.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")

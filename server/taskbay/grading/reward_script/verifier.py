@@ -1,27 +1,23 @@
 """Runs the tests in a sandbox, once, and reads a reward that they, and not the agent, have written."""
 
+import io
 import re
 import secrets
+import shlex
+import tarfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
 
 import anyio
 
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import run_in_time
-from taskbay.grading.reward_script import rewards
+from taskbay.grading.reward_script import rewards, shell
 from taskbay.grading.reward_script.rewards import Metrics
-from taskbay.grading.reward_script.shell import (
-    CLEAR,
-    LIST_ORPHANS,
-    ROOT,
-    reported,
-    run_as_root,
-    with_arguments,
-)
-from taskbay.grading.reward_script.text import as_unix, can_write_through_links, was_saved_on_windows
+from taskbay.grading.reward_script.shell import LIST_ORPHANS, ROOT, reported, run_as_root
 from taskbay.sandboxes.base import Sandbox, SandboxFileError, SandboxFileMissingError
 
 LOGS = "/logs/verifier"
@@ -30,6 +26,9 @@ _SCRIPT = "/tests/test.sh"
 _VERIFY = Path(__file__).with_name("verify.sh").read_text() + LIST_ORPHANS
 _BAIT = Path(__file__).with_name("bait.sh").read_text()
 _MAX_LOG_BYTES = 2**20
+_REWARD_PATHS = ("/logs/verifier/reward.txt", "/logs/verifier/reward.json")
+# With these, a redirect may be carried out by a shell that lacks the descriptor, or a glob meet the links.
+_HAZARDS = re.compile(r"<<|\b(exec|sudo)\b|\b7[<>]|verifier\S*/\*")
 # As apt, curl, wget, git, pip, uv and npm put it.
 _FAILED_DOWNLOAD = re.compile(
     rb"Temporary failure (resolving|in name resolution)|Could not resolve host|unable to resolve host address"
@@ -78,7 +77,7 @@ class Verifier:
                 note = "a background process was writing the reward file, so all were ended before grading"
         mentions_json = await self._install()
 
-        started, command = anyio.current_time(), with_arguments(_VERIFY, guard)
+        started, command = anyio.current_time(), shell.with_arguments(_VERIFY, guard)
         result = await run_in_time(
             self.sandbox, command, timeout=self.timeout, what="the verifier", user=self.user, env=self.env
         )
@@ -99,16 +98,15 @@ class Verifier:
     async def _install(self) -> bool:
         """Puts the tests in place of whatever was planted, and says whether they mention reward.json."""
         folders = [LOGS, "/tests"] if self.tests else [LOGS]
-        if not (await run_as_root(self.sandbox, CLEAR, *folders)).ok:
-            raise GradingError(f"{' and '.join(folders)} cannot be emptied")
+        await shell.clear(self.sandbox, *folders)
         try:
             for archive in self.tests:
-                await self.sandbox.upload(archive, "/tests", user=ROOT)
+                await shell.upload(self.sandbox, archive, "/tests")
             if self.tests:
                 return any(b"reward.json" in archive for archive in self.tests)
             script = (await self.sandbox.read(_SCRIPT, user=ROOT)).data
-            if was_saved_on_windows(script):
-                await self.sandbox.write(_SCRIPT, as_unix(script), user=ROOT)
+            if shell.was_saved_on_windows(script):
+                await self.sandbox.write(_SCRIPT, shell.as_unix(script), user=ROOT)
         except SandboxFileError as error:
             raise GradingError(f"{_SCRIPT} could not be put in place") from error
         search = await run_as_root(self.sandbox, f"chmod +x {_SCRIPT}; grep -rqF reward.json /tests")
@@ -159,3 +157,27 @@ class Verifier:
                 chunk = await self.sandbox.read(path, offset=start, limit=_MAX_LOG_BYTES, user=ROOT)
             return chunk.data
         return b""
+
+
+def can_write_through_links(archives: Sequence[bytes], script_name: str) -> bool:
+    """Whether the tests touch the reward files only by redirects in their main script. In doubt, no.
+
+    `cp`, and a program that was started without the inherited descriptors, fail on `verify.sh`'s links.
+    """
+    script = ""
+    for archive in archives:
+        with tarfile.open(fileobj=io.BytesIO(archive)) as members:
+            for member in members:
+                content = file.read() if member.isfile() and (file := members.extractfile(member)) else b""
+                if member.name == script_name:
+                    script = content.decode("latin-1")
+                elif member.name != "test.sh" and re.search(rb"reward\.(txt|json)|/logs/verifier", content):
+                    return False
+    code = re.sub(r"(?m)^\s*#.*", "", script)
+    lexer = shlex.shlex(code, posix=True, punctuation_chars=True)
+    lexer.whitespace_split = True
+    try:
+        redirects = sum(sign in (">", ">>") and path in _REWARD_PATHS for sign, path in pairwise(lexer))
+    except ValueError:
+        return False
+    return 0 < redirects == len(re.findall(r"reward[.*]", code)) and not _HAZARDS.search(code)

@@ -58,33 +58,24 @@ def progress(label: str, total: int) -> Iterator[Callable[[str], None]]:
     """Gives a function to call, with the running totals, as each item is done."""
     # Pulls and builds take minutes, and must not look like a hang.
     logging.getLogger("taskbay.progress").setLevel(logging.INFO)
-    if not sys.stderr.isatty():
-        yield _plain_progress(label, total)
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (
-        label,
-        bars.BarColumn(),
-        bars.MofNCompleteColumn(),
-        bars.TimeRemainingColumn(),
-        "{task.description}",
-    )
-    console = Console(stderr=True, soft_wrap=True)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty()) as bar:
-        job = bar.add_task("", total=total)
-        yield lambda totals: bar.update(job, advance=1, description=totals)
-
-
-def _plain_progress(label: str, total: int) -> Callable[[str], None]:
     done, shown = 0, time.monotonic()
 
-    def advance(totals: str) -> None:
+    def advance_plainly(totals: str) -> None:
         nonlocal done, shown
         done += 1
         if time.monotonic() - shown > _PLAIN_PROGRESS_SECONDS:
             shown = time.monotonic()
             note(f"{label} {done}/{total} {totals}")
 
-    return advance
+    if not sys.stderr.isatty():
+        yield advance_plainly
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), "{task.description}")
+    console = Console(stderr=True, soft_wrap=True)
+    bar = bars.Progress(label, *columns, console=console, transient=True, redirect_stdout=sys.stdout.isatty())
+    with bar:
+        job = bar.add_task("", total=total)
+        yield lambda totals: bar.update(job, advance=1, description=totals)

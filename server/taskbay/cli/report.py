@@ -117,12 +117,12 @@ def _show(runs: Runs, by: list[str] | None, as_json: bool) -> None:
             emit({"run": name, **summary.model_dump(), "by": parts, **against}, "", as_json)
         return
     _print([["run", *names], *_figures(summaries)])
-    if comparison and comparison.difference is None:
-        print("\nThe two runs have scored no task in common.")
-    elif comparison and comparison.difference is not None:
+    if comparison and comparison.difference is not None:
         gain = _estimate(comparison.difference, comparison.interval)
         counts = f"better on {comparison.better}, worse on {comparison.worse}"
         print(f"\nSecond minus first, on the {comparison.tasks} tasks that both scored: {gain}; {counts}.")
+    elif comparison:
+        print("\nThe two runs have scored no task in common.")
     for facet in facets:
         values = sorted({value for split in splits for value in split[facet]})
         print()

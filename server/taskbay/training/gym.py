@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, cast
 
 from taskbay.bay import Bay
 from taskbay.catalog.config import home_folder
@@ -44,8 +44,7 @@ class Gym(AbstractContextManager["Gym"]):
         self, verb: Callable[Concatenate[Bay, P], Awaitable[ResultT]], /, *args: P.args, **kwargs: P.kwargs
     ) -> ResultT:
         """Any verb of `Bay`, as in `gym.call(Bay.get_task, ref)`."""
-        result: ResultT = service.call(self._opening, (verb, args, kwargs))
-        return result
+        return cast(ResultT, service.call(self._opening, (verb, args, kwargs)))
 
     def tasks(self, query: str = "", **filters: str) -> list[str]:
         """Refs, in source order unless there is a query."""

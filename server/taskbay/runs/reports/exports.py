@@ -23,8 +23,6 @@ Episodes = Sequence[Result]
 ATIF_VERSION = "ATIF-v1.8"
 _METRICS = ("prompt_tokens", "completion_tokens", "prompt_token_ids", "completion_token_ids", "logprobs")
 
-Fields = dict[str, Any]
-
 
 async def as_jsonl(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     for episode in episodes:
@@ -104,9 +102,9 @@ def _csv_line(cells: Sequence[object]) -> str:
     return line.getvalue()
 
 
-def trajectory(view: EpisodeView, transcript: Transcript) -> Fields:
+def trajectory(view: EpisodeView, transcript: Transcript) -> dict[str, Any]:
     """In ATIF, Harbor's format."""
-    steps: list[Fields] = []
+    steps: list[dict[str, Any]] = []
     replies, protocol = iter(transcript["replies"]), view.notes.get("protocol")
     for message in transcript["messages"]:
         role, content = message["role"], message["content"] or ""
@@ -137,7 +135,7 @@ def trajectory(view: EpisodeView, transcript: Transcript) -> Fields:
     }
 
 
-def _agent_step(message: Fields, facts: Fields) -> Fields:
+def _agent_step(message: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
     calls = [
         {
             "tool_call_id": call["id"],

@@ -124,8 +124,8 @@ class Run:
     async def _play_anew(self, slot: Slot) -> EpisodeSummary:
         task, sample = slot
         bay, agent = self.bay, self.agent
-        notes: JsonObject = {"setup": self.setup, "wording": _wording(bay, task), "agent": agent.name}
-        notes |= {"protocol": agent.protocol, "exposed": agent.can_read_answers}
+        notes: JsonObject = {"setup": self.setup, "wording": _digest(bay.indexed_task(task).brief)}
+        notes |= {"agent": agent.name, "protocol": agent.protocol, "exposed": agent.can_read_answers}
         try:
             card = await bay.get_task(task)
             settings = self.flags.for_task(card, agent.protocol)
@@ -195,9 +195,10 @@ async def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[E
             f"the run {name} was made with other sources, another agent or other settings: "
             "repeat those to resume it, or use another --name, or --fresh"
         )
+    # A SQL task is known by its position, so an edit of the file gives its ref to another question.
     for task, wording in {episode.task: episode.notes.get("wording") for episode in episodes}.items():
         with suppress(NotFoundError):
-            if _wording(bay, task) != wording:
+            if _digest(bay.indexed_task(task).brief) != wording:
                 raise InputError(f"{task} has changed since the run {name} played it: use --fresh")
     # Only scores are kept, so only they can be stale. Those of older versions have no record, and pass.
     stored = await bay.run_files(name, _GRADED_BY)
@@ -225,11 +226,6 @@ async def _image_ids(bay: Bay, tasks: Iterable[str]) -> dict[str, str | None]:
     names = {task: bay.indexed_task(task).image for task in tasks}
     ids = {name: await bay.image_id(name) for name in set(names.values()) if name}
     return {task: ids[name] for task, name in names.items() if name}
-
-
-def _wording(bay: Bay, task: str) -> str:
-    """A SQL task is known by its position, so an edit of the file gives its ref to another question."""
-    return _digest(bay.indexed_task(task).brief)
 
 
 async def _set_aside(bay: Bay, name: str) -> str | None:

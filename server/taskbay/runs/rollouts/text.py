@@ -6,6 +6,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
@@ -102,7 +103,7 @@ async def _act(bay: Bay, view: EpisodeView, reply: str) -> str:
     found = tags(reply)
     if not found:
         return _REMINDER
-    name, body = found[-1].name, found[-1].body
+    name, body = found[-1]
     if name == "answer":
         return await bay.call(view.episode, "submit", answer=bare_query(body) if is_query else body.strip())
     if is_query:
@@ -110,8 +111,7 @@ async def _act(bay: Bay, view: EpisodeView, reply: str) -> str:
     return await bay.call(view.episode, "bash", command=_unfenced(body, _ANY_LABEL).strip())
 
 
-@dataclass(frozen=True)
-class Tag:
+class Tag(NamedTuple):
     name: str
     body: str
 

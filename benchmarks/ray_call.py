@@ -21,7 +21,7 @@ from benchmarks.measure import Row, interleave, timed
 from taskbay.sandboxes.base import SandboxSpec, Tenant
 from taskbay.sandboxes.lease import Lease
 from taskbay.sandboxes.providers import make_provider
-from taskbay.sandboxes.ray.reservation import Demand, reserve
+from taskbay.sandboxes.ray.placement import Demand, reserve
 from tests.ray.cluster import Node, is_confined, run_confined, server_folder
 from tests.support import machine
 

@@ -4,7 +4,7 @@ import math
 
 import anyio
 
-from taskbay.sandboxes.ray import cluster, connection, offers, reservation
+from taskbay.sandboxes.ray import cluster, node, placement
 
 PATIENCE = 180
 RAY_LIMITS = {
@@ -20,9 +20,9 @@ START_TRIES = 4
 
 def be_patient():
     """So that the load decides neither where a sandbox goes, nor when an actor ends."""
-    connection.PROBE_SECONDS = connection.JOIN_SECONDS = PATIENCE
-    offers.SLOW_NODE_SECONDS = reservation.PREFERENCE_SECONDS = PATIENCE
-    cluster.IDLE_SECONDS = math.inf
+    cluster.PROBE_SECONDS = cluster.JOIN_SECONDS = PATIENCE
+    placement.SLOW_NODE_SECONDS = placement.PREFERENCE_SECONDS = PATIENCE
+    node.IDLE_SECONDS = math.inf
 
 
 async def until(condition):

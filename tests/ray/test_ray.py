@@ -9,8 +9,8 @@ import pytest
 
 from taskbay.sandboxes.base import SandboxBrokenError, SandboxLostError, SandboxSpec, Service, Tenant
 from taskbay.sandboxes.providers import make_provider
-from taskbay.sandboxes.ray import wire
-from taskbay.sandboxes.ray.reservation import Demand
+from taskbay.sandboxes.ray import actor
+from taskbay.sandboxes.ray.placement import Demand
 from tests.support import machine
 
 pytestmark = pytest.mark.anyio
@@ -49,7 +49,7 @@ async def test_clearing_up_after_a_dead_server_needs_no_cluster(home, monkeypatc
 
 def test_an_error_from_a_nodes_task_group_stays_the_agents():
     with pytest.raises(SandboxBrokenError, match="no shell"):
-        wire.outcome(wire.failure(ExceptionGroup("group", [SandboxBrokenError("no shell")])))
+        actor.outcome(actor.failure(ExceptionGroup("group", [SandboxBrokenError("no shell")])))
 
 
 @pytest.mark.parametrize(

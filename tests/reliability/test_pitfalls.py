@@ -47,7 +47,7 @@ async def test_a_flood_with_no_newline_is_never_held(bash):
 
 
 async def test_the_servers_own_deadline_ends_a_command_whose_shell_is_frozen(bash, monkeypatch):
-    monkeypatch.setattr("taskbay.sandboxes.jobs.STOP_SECONDS", 0.1)
+    monkeypatch.setattr("taskbay.sandboxes.pool.STOP_SECONDS", 0.1)
     with pytest.raises(ToolError, match="timed out"):
         await bash("kill -STOP $PPID; sleep 600", timeout_seconds=0.3)
     assert await bash("echo next") == "next\n"

@@ -15,7 +15,6 @@ from taskbay.sandboxes.base import (
     Service,
 )
 from taskbay.sandboxes.contract.fixtures import eventually, output
-from taskbay.sandboxes.contract.lifecycle import left_over
 from tests.support import machine
 
 
@@ -121,7 +120,7 @@ async def test_services_start_in_order_and_go_with_the_sandbox(start, docker, ba
         await stream.send(b"GET /page HTTP/1.0\r\n\r\n")
         assert b"".join([chunk async for chunk in stream]).endswith(b"\r\n\r\nchanged")
     await sandbox.close()
-    assert await left_over(docker) == set()
+    assert await docker.list_handles() == set()
 
 
 @pytest.mark.parametrize(
@@ -140,7 +139,7 @@ async def test_failed_service_is_named_and_leaves_nothing(
     )
     with pytest.raises(InfraError, match=f"'db' .*{message}"):
         await start(services=(service,))
-    assert await left_over(docker) == set()
+    assert await docker.list_handles() == set()
 
 
 async def reaches_its_gateway(sandbox):
@@ -164,7 +163,7 @@ async def test_network_can_be_switched(start, docker):
     await sandbox.set_network("public")
     assert "default" in await output(sandbox, "ip route")
     await sandbox.close()
-    assert await left_over(docker) == set()
+    assert await docker.list_handles() == set()
 
 
 async def test_warm_sandboxes_are_fresh_and_go_with_the_provider(open_provider, docker, busybox_image):
@@ -173,11 +172,11 @@ async def test_warm_sandboxes_are_fresh_and_go_with_the_provider(open_provider, 
     first = await provider.start(spec)
     await first.write("used", b"")
     with anyio.fail_after(60):
-        while not (ready := await left_over(docker) - await left_over(provider)):
+        while not (ready := await docker.list_handles() - await provider.list_handles()):
             await anyio.sleep(0.05)
     second = await provider.start(spec)
     assert second.handle in ready and await output(second, "ls") == ""
     await first.close()
     await second.close()
     await provider.close()
-    assert await left_over(docker) == set()
+    assert await docker.list_handles() == set()

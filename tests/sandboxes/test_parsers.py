@@ -4,8 +4,8 @@ from itertools import groupby, pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskbay.sandboxes.docker.stream import Demultiplexer
-from taskbay.sandboxes.frames import MAX_FRAME_BYTES, Capture, Frame, FrameParser
+from taskbay.sandboxes.channel import MAX_FRAME_BYTES, Capture, Frame, FrameParser
+from taskbay.sandboxes.docker.engine import Demultiplexer
 
 MARK = b"\x1e" + b"0123456789abcdef" * 2
 near_marks = st.integers(1, len(MARK) - 1).map(lambda size: MARK[:size])

@@ -13,7 +13,7 @@ from taskbay.episodes.database import Write
 from taskbay.episodes.store import Store
 from taskbay.model import InputError, TaskbayError
 from taskbay.sandboxes.base import Provider, Tenant
-from taskbay.sandboxes.locks import is_held
+from taskbay.sandboxes.files import is_held
 from taskbay.sandboxes.providers import make_provider
 
 log = logging.getLogger(__name__)

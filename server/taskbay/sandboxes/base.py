@@ -12,6 +12,7 @@ from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError
 
 Network = Literal["none", "public"]
 Feature = Literal["builds", "services", "users", "network", "limits"]
+Progress = Callable[[str], None]
 MAX_TRANSFER_BYTES = 256 * 2**20
 
 
@@ -319,7 +320,7 @@ class Provider(ABC):
         """Whether a start would need no download."""
 
     @abstractmethod
-    async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
+    async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         """Pulls, builds and sets up as needed. After an `InfraError` or a cancellation nothing is left."""
 
     @abstractmethod
@@ -329,6 +330,17 @@ class Provider(ABC):
     @abstractmethod
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
         """Removes this home's sandboxes for which `is_wanted(server, handle)` is false, and counts them."""
+
+    async def list_handles(self) -> set[str]:
+        """Of this home's sandboxes, whichever server started them."""
+        handles = set()
+
+        def keep(server: str, handle: str) -> bool:
+            handles.add(handle)
+            return True
+
+        await self.reap(keep)
+        return handles
 
     async def retry_removals(self) -> None:  # noqa: B027
         """Called now and then, to remove the sandboxes that could not be removed when they were closed."""

@@ -1,21 +1,96 @@
-"""A long-lived byte stream to a POSIX shell in a sandbox. `channel.sh` is its far end."""
+"""A long-lived byte stream to a POSIX shell in a sandbox. `channel.sh` is its far end.
 
+Its bytes are split into output and frames, in bounded memory. A frame is a mark, some words and a newline,
+anywhere in the stream. The mark is random, new for each request and never shown to a command, so no output
+can pass for a frame.
+"""
+
+import io
+import os
 import re
 import secrets
+import ssl
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteStream
 
-from taskbay.sandboxes.frames import Frame, FrameParser
+from taskbay.sandboxes.base import Result
 
+MAX_FRAME_BYTES = 4096
 Sink = Callable[[bytes], object]
 STREAM_ERRORS = (anyio.EndOfStream, anyio.BrokenResourceError, anyio.ClosedResourceError, OSError)
 READ_BYTES = 256 * 1024
+
+
+@dataclass(frozen=True)
+class Frame:
+    kind: str
+    detail: str = ""
+
+
+class FrameParser:
+    def __init__(self, mark: bytes) -> None:
+        self._mark = mark
+        self._held = b""
+
+    def feed(self, data: bytes) -> list[bytes | Frame]:
+        """The output and frames that `data` completes. What may be the start of a frame is held back."""
+        self._held += data
+        items: list[bytes | Frame] = []
+        while (start := self._held.find(self._mark)) >= 0:
+            items.append(self._held[:start])
+            rest = self._held[start + len(self._mark) :]
+            words, newline, _ = rest[:MAX_FRAME_BYTES].partition(b"\n")
+            if not newline and len(words) < MAX_FRAME_BYTES:
+                self._held = self._held[start:]
+                break
+            kind, _, detail = words.decode(errors="replace").partition(" ")
+            items.append(Frame(kind, detail))
+            self._held = rest[len(words) + len(newline) :]
+        else:
+            # A mark's first byte occurs nowhere else in it.
+            cut = self._held.rfind(self._mark[:1], -len(self._mark))
+            if cut < 0 or not self._mark.startswith(self._held[cut:]):
+                cut = len(self._held)
+            items.append(self._held[:cut])
+            self._held = self._held[cut:]
+        return [item for item in items if item]
+
+    def flush(self) -> bytes:
+        """What was held back, once no more will come."""
+        held, self._held = self._held, b""
+        return b"" if held.startswith(self._mark) else held
+
+
+class Capture:
+    """Keeps the first and last halves of `limit` bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._total = 0
+
+    def add(self, data: bytes) -> None:
+        self._total += len(data)
+        room = self._limit // 2 - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[: max(0, len(self._head) + len(self._tail) - self._limit)]
+
+    def result(self, exit_code: int | None, *, timed_out: bool = False) -> Result:
+        if self._total <= self._limit:
+            return Result(exit_code, b"".join((self._head, self._tail)), timed_out=timed_out)
+        return Result(exit_code, bytes(self._head), bytes(self._tail), self._total - self._limit, timed_out)
 
 
 class ChannelClosedError(Exception):
@@ -43,15 +118,12 @@ def discard(_: bytes) -> None:
     pass
 
 
-def encode(text: str) -> bytes:
-    try:
-        return text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        return text.encode(errors="replace")
-
-
 def quote(word: str | int) -> bytes:
-    return b"'" + encode(str(word)).replace(b"'", b"'\\''") + b"'"
+    try:
+        encoded = str(word).encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        encoded = str(word).encode(errors="replace")
+    return b"'" + encoded.replace(b"'", b"'\\''") + b"'"
 
 
 @cache
@@ -123,24 +195,20 @@ class Channel:
 
     async def _transfer(self, data: bytes, sink: Sink) -> bool:
         """Listens while it sends, as a shell that has failed reads no more."""
-        sent = anyio.Event()
-        received = False
+        sent = received = False
 
         async def send_all() -> None:
-            try:
-                await self.stream.send(data)
-            except STREAM_ERRORS:
-                return
-            sent.set()
+            nonlocal sent
+            with suppress(ChannelClosedError):
+                await self.send(data)
+                sent = True
 
         async with anyio.create_task_group() as group:
             group.start_soon(send_all)
-            try:
+            with suppress(ChannelClosedError):
                 received = (await self.frame(sink)).kind == "received"
-            except ChannelClosedError:
-                received = False
             group.cancel_scope.cancel()
-        if received and (sent.is_set() or not data):
+        if received and (sent or not data):
             await self.send(self._mark + b"\n")
             return True
         return False
@@ -161,3 +229,74 @@ class Channel:
         self.idle = False
         with anyio.CancelScope(shield=True):
             await self.stream.aclose()
+
+
+class PipeStream(ByteStream):
+    """Owns two unbuffered files. Unlike asyncio's subprocess pipes, it costs no thread."""
+
+    def __init__(self, incoming: Any, outgoing: Any) -> None:
+        self._incoming = incoming
+        self._outgoing = outgoing
+        for file in (incoming, outgoing):
+            os.set_blocking(file.fileno(), False)
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        data: bytes | None = None
+        while data is None:
+            with _stream_errors():
+                await anyio.wait_readable(self._incoming.fileno())
+                data = self._incoming.read(max_bytes)
+        if not data:
+            raise anyio.EndOfStream
+        return data
+
+    async def send(self, item: bytes) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        rest = memoryview(item)
+        while rest:
+            with _stream_errors():
+                rest = rest[self._outgoing.write(rest) or 0 :]
+            if rest:
+                with _stream_errors():
+                    await anyio.wait_writable(self._outgoing.fileno())
+
+    async def send_eof(self) -> None:
+        _close(self._outgoing)
+
+    async def aclose(self) -> None:
+        _close(self._outgoing)
+        _close(self._incoming)
+
+
+@contextmanager
+def _stream_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
+        pass  # A TLS socket is not ready. A plain file says that with None.
+    except OSError as error:
+        raise anyio.BrokenResourceError from error
+    except ValueError as error:
+        raise anyio.ClosedResourceError from error
+
+
+def _close(file: io.RawIOBase) -> None:
+    if not file.closed:
+        anyio.notify_closing(file.fileno())
+        file.close()
+
+
+class ProgramStream(BufferedByteStream):
+    """A program's stdin and stdout, starting with what had already arrived."""
+
+    def __init__(self, stream: ByteStream, arrived: bytes, end: Callable[[], Awaitable[None]]) -> None:
+        super().__init__(stream)
+        self.feed_data(arrived)
+        self._end = end
+        self._closed = False
+
+    async def aclose(self) -> None:
+        if not self._closed:
+            self._closed = True
+            with anyio.CancelScope(shield=True):
+                await self._end()

@@ -1,12 +1,31 @@
-"""Folders on this machine: their versions, and moving and removing them whole."""
+"""Files and folders on this machine: their versions and locks, and moving and removing them whole."""
 
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import subprocess
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+if sys.platform != "win32":
+    import fcntl
+
+
+@contextmanager
+def draft_folder(parent: Path) -> Iterator[Path]:
+    """A new folder, which is removed afterwards unless it has been published."""
+    draft = parent / f"draft-{secrets.token_hex(8)}"
+    draft.mkdir()
+    try:
+        yield draft
+    finally:
+        remove_tree(draft)
 
 
 def publish(draft: Path, final: Path) -> None:
@@ -41,3 +60,19 @@ def remove_tree(path: Path) -> None:
     if path.exists():
         for program in (["chmod", "-R", "u+rwx"], ["rm", "-rf"]):
             subprocess.run([*program, path], capture_output=True, check=False)
+
+
+def is_held(path: Path) -> bool:
+    """Whether someone holds a `FileLock` on `path`. The system drops one however its process ends."""
+    try:
+        with path.open("rb") as file:
+            if sys.platform == "win32":
+                with FileLock(path, blocking=False):
+                    return False
+            # Shared, or two that ask at once would each take the other for the holder.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BlockingIOError, Timeout):
+        return True
+    except FileNotFoundError:
+        pass
+    return False

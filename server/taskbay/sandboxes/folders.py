@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from taskbay.sandboxes import usage
 from taskbay.sandboxes.base import (
     CpuUse,
     DiskSpace,
+    Progress,
     Provider,
     Sandbox,
     SandboxLostError,
@@ -46,18 +48,16 @@ class Record(Frozen):
 
 
 class FolderSandbox(ShellSandbox):
-    def __init__(self, folder: Path, record: Record, workdir: str, threads: anyio.CapacityLimiter) -> None:
-        super().__init__(folder.name, workdir)
+    files: Path
+    """The folder that holds whatever commands have changed."""
+
+    def __init__(self, folder: Path, record: Record, threads: anyio.CapacityLimiter) -> None:
+        super().__init__(folder.name, record.workdir or "/")
         self.folder = folder
         self.record = record
         self.entrypoint = record.entrypoint
         self.threads = threads
         self._cpu = usage.CpuMeter(self.owns)
-
-    @property
-    @abstractmethod
-    def files(self) -> Path:
-        """The folder that holds whatever commands have changed."""
 
     @abstractmethod
     async def create(self) -> None:
@@ -97,6 +97,7 @@ class FolderSandbox(ShellSandbox):
 
 class FolderProvider(Provider):
     features = ()
+    sandbox_class: type[FolderSandbox]
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
@@ -108,10 +109,7 @@ class FolderProvider(Provider):
         return self.tenant.home.resolve() / "sandboxes" / self.name
 
     @abstractmethod
-    def sandbox(self, folder: Path, record: Record) -> FolderSandbox: ...
-
-    @abstractmethod
-    async def describe(self, spec: SandboxSpec, progress: Callable[[str], None] | None) -> Record:
+    async def describe(self, spec: SandboxSpec, progress: Progress | None) -> Record:
         """The record of a sandbox of the spec's image, before any set-up."""
 
     def version(self, image: Path) -> str:
@@ -123,7 +121,7 @@ class FolderProvider(Provider):
             return None
         return await anyio.to_thread.run_sync(self.version, Path(image).resolve(), limiter=self.threads)
 
-    async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
+    async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
             raise InfraError(obstacle)
         try:
@@ -139,13 +137,13 @@ class FolderProvider(Provider):
         folder = self.root / "live" / handle
         if not handle.isalnum() or not (record := _read_record(folder)):
             raise SandboxLostError(f"the sandbox {handle} is gone")
-        return self.sandbox(folder, record)
+        return self.sandbox_class(folder, record, self.threads)
 
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
         count = 0
         for folder in list(self.root.glob("live/*")):
             if (record := _read_record(folder)) and not is_wanted(record.server, folder.name):
-                await self.sandbox(folder, record).close()
+                await self.sandbox_class(folder, record, self.threads).close()
                 count += 1
         return count
 
@@ -166,7 +164,7 @@ class FolderProvider(Provider):
         return self.root / name
 
     async def _create(self, record: Record) -> FolderSandbox:
-        sandbox = self.sandbox(self.subfolder("live") / secrets.token_hex(10), record)
+        sandbox = self.sandbox_class(self.subfolder("live") / secrets.token_hex(10), record, self.threads)
         try:
             sandbox.folder.mkdir()
             (sandbox.folder / RECORD).write_text(record.model_dump_json())
@@ -179,7 +177,7 @@ class FolderProvider(Provider):
         return sandbox
 
     async def _snapshot(
-        self, spec: SandboxSpec, setup: str, record: Record, progress: Callable[[str], None] | None
+        self, spec: SandboxSpec, setup: str, record: Record, progress: Progress | None
     ) -> Path:
         version = await self.image_id(str(record.layers[0]))
         key = digest(version, setup, record.workdir, record.overlay, spec.env, spec.setup_network)
@@ -204,3 +202,15 @@ def _read_record(folder: Path) -> Record | None:
         return Record.model_validate_json((folder / RECORD).read_bytes())
     except (OSError, ValidationError):
         return None
+
+
+def signal_reset() -> Callable[[], None] | None:
+    """A `preexec_fn`, if one is needed. `nohup` and `&` ignore signals, and no shell can undo that."""
+    inherited = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+    ignored = [number for number in inherited if signal.getsignal(number) == signal.SIG_IGN]
+
+    def reset() -> None:
+        for number in ignored:
+            signal.signal(number, signal.SIG_DFL)
+
+    return reset if ignored else None

@@ -7,7 +7,7 @@ from typing import Self
 import anyio
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
+from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class Lease:
     def __init__(
         self,
         provider: Provider,
-        progress: Callable[[str], None] | None = None,
+        progress: Progress | None = None,
         before_start: Callable[[], Awaitable[None]] | None = None,
         before_attach: Callable[[], Awaitable[None]] | None = None,
     ) -> None:

@@ -4,7 +4,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,12 +12,10 @@ import psutil
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.base import SandboxBrokenError, SandboxFileError, SandboxSpec
-from taskbay.sandboxes.channel import Channel, ChannelClosedError
-from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record
-from taskbay.sandboxes.jobs import SWEEP_SECONDS
-from taskbay.sandboxes.signals import signal_reset
-from taskbay.sandboxes.streams import PipeStream
+from taskbay.sandboxes.base import Progress, SandboxBrokenError, SandboxFileError, SandboxSpec
+from taskbay.sandboxes.channel import Channel, ChannelClosedError, PipeStream
+from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
+from taskbay.sandboxes.pool import SWEEP_SECONDS
 
 # Nothing else is inherited: the server's environment holds tokens and keys.
 INHERITED = ("LANG", "LC_ALL", "LC_CTYPE", "TZ", "USER", "LOGNAME")
@@ -27,26 +24,20 @@ EXIT_SECONDS = 0.2
 
 class _Shell(PipeStream):
     def __init__(self, env: dict[str, str]) -> None:
-        incoming, stdout = os.pipe()
-        stdin, outgoing = os.pipe()
         try:
             self._process = subprocess.Popen(
                 ["/bin/sh", "-s"],
-                stdin=stdin,
-                stdout=stdout,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
                 cwd="/",
                 env=env,
                 start_new_session=True,
                 preexec_fn=signal_reset(),
             )
         except OSError as error:
-            os.close(incoming)
-            os.close(outgoing)
             raise InfraError(f"a shell cannot be started: {error}") from error
-        finally:
-            os.close(stdin)
-            os.close(stdout)
-        super().__init__(incoming, outgoing)
+        super().__init__(self._process.stdout, self._process.stdin)
 
     async def aclose(self) -> None:
         await super().aclose()
@@ -59,16 +50,23 @@ class _Shell(PipeStream):
 
 
 class LocalSandbox(FolderSandbox):
-    @property
-    def files(self) -> Path:
-        return Path(self.workdir)
+    def __init__(self, folder: Path, record: Record, threads: anyio.CapacityLimiter) -> None:
+        super().__init__(folder, record, threads)
+        self.files = folder / "work"
+        self.workdir, self.scratch = str(self.files), str(folder / "tmp")
 
     async def create(self) -> None:
         for name in ("tmp", "home"):
             (self.folder / name).mkdir()
-        await anyio.to_thread.run_sync(
-            _copy_writable, self.record.layers[-1], self.files, limiter=self.threads
-        )
+        await anyio.to_thread.run_sync(self._copy_image, limiter=self.threads)
+
+    def _copy_image(self) -> None:
+        shutil.copytree(self.record.layers[-1], self.files, symlinks=True)
+        # An image that was installed with a package may be read-only.
+        for path in (self.files, *self.files.rglob("*")):
+            mode = path.lstat().st_mode
+            if not path.is_symlink() and not mode & 0o200:
+                path.chmod(mode | 0o200)
 
     def owns(self, process: psutil.Process) -> bool:
         env = process.environ()
@@ -94,13 +92,11 @@ class LocalSandbox(FolderSandbox):
 
     async def halt(self) -> None:
         channel = Channel(_Shell(self._environment()))
-        try:
+        async with channel.stream:
             with anyio.move_on_after(SWEEP_SECONDS), suppress(ChannelClosedError):
                 await channel.greet()
                 await channel.request("sweep", f"{self.handle}.")
                 await channel.reply()
-        finally:
-            await channel.close()
 
     def _environment(self) -> dict[str, str]:
         return {
@@ -118,11 +114,7 @@ class LocalSandbox(FolderSandbox):
 class LocalProvider(FolderProvider):
     name = "local"
     isolates = False
-
-    def sandbox(self, folder: Path, record: Record) -> FolderSandbox:
-        sandbox = LocalSandbox(folder, record, str(folder / "work"), self.threads)
-        sandbox.scratch = str(folder / "tmp")
-        return sandbox
+    sandbox_class = LocalSandbox
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         if not os.path.exists("/bin/sh"):
@@ -137,17 +129,8 @@ class LocalProvider(FolderProvider):
     async def has_image(self, image: str) -> bool:
         return os.path.isdir(image)
 
-    async def describe(self, spec: SandboxSpec, progress: Callable[[str], None] | None) -> Record:
+    async def describe(self, spec: SandboxSpec, progress: Progress | None) -> Record:
         image = Path(str(spec.image)).resolve()
         if self.root.is_relative_to(image):
             raise InfraError(f"the image folder {image} holds the state folder: set TASKBAY_HOME elsewhere")
         return Record(server=self.tenant.server, workdir=None, env=spec.env, public=True, layers=(image,))
-
-
-def _copy_writable(source: Path, target: Path) -> None:
-    """An image that was installed with a package may be read-only."""
-    shutil.copytree(source, target, symlinks=True)
-    for path in (target, *target.rglob("*")):
-        mode = path.lstat().st_mode
-        if not path.is_symlink() and not mode & 0o200:
-            path.chmod(mode | 0o200)

@@ -1,5 +1,9 @@
-"""The channels of one sandbox: usually one, and more for other users and for concurrent calls."""
+"""The channels of one sandbox, and each call's use of one.
 
+There is usually one, and more for other users and for concurrent calls.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from contextlib import asynccontextmanager, suppress
@@ -7,12 +11,19 @@ from contextlib import asynccontextmanager, suppress
 import anyio
 from anyio.abc import ByteStream
 
-from taskbay.sandboxes.base import SandboxBrokenError, SandboxLostError
-from taskbay.sandboxes.channel import Channel, ChannelClosedError
+from taskbay.model import TaskbayError
+from taskbay.sandboxes.base import Result, SandboxBrokenError, SandboxLostError
+from taskbay.sandboxes.channel import Capture, Channel, ChannelClosedError
 
 MAX_IDLE_CHANNELS = 4
 MAX_CONCURRENT_CALLS = 32
 ANSWER_SECONDS = 60
+STOP_SECONDS = 5
+SWEEP_SECONDS = 20
+# After a command's shell exits, a `tee` that it started may still be passing on its last lines.
+LINGER_SECONDS = 0.1
+# The shell may by now be waiting for a request instead, so any part of these is a harmless command.
+LET_GO, STOP = b"\n", b"#\n"
 
 
 class ChannelPool:
@@ -121,3 +132,58 @@ class Checkout:
                 await channel.request(verb, *arguments)
                 return channel
         raise ChannelClosedError("its shells keep being killed")
+
+    async def run(
+        self, command: str, job: str, context: list[str], timeout: float, capture: Capture
+    ) -> Result:
+        """Runs a command, and clears up after one that does not end by itself."""
+        await self.prepare()
+        try:
+            with anyio.move_on_after(timeout) as deadline, suppress(ChannelClosedError):
+                channel = await self.request("run", command, job, *context)
+                frame = await channel.frame(capture.add)
+                if frame.kind == "exit" and frame.detail.isdecimal():
+                    deadline.deadline = math.inf
+                    with anyio.CancelScope(shield=True):
+                        await _linger(channel, capture)
+                    return capture.result(int(frame.detail))
+        except anyio.get_cancelled_exc_class():
+            with anyio.CancelScope(shield=True), suppress(TaskbayError):
+                await self._stop(job, capture, may_answer=True)
+            raise
+        with anyio.CancelScope(shield=True):
+            await self._stop(job, capture, may_answer=deadline.cancelled_caught)
+        return capture.result(None, timed_out=deadline.cancelled_caught)
+
+    async def sweep(self, job: str) -> None:
+        """Kills the processes of the jobs whose names start with `job`."""
+        restarts = self._pool.restarts
+        await self.prepare()
+        with anyio.move_on_after(SWEEP_SECONDS), suppress(ChannelClosedError):
+            if (await (await self.request("sweep", job)).reply()).ok:
+                return
+        await self._pool.restart(unless_since=restarts)
+
+    async def _stop(self, job: str, capture: Capture, *, may_answer: bool) -> None:
+        channel = self.channel
+        if not (may_answer and channel and channel.begun and await _order(channel, STOP, capture)):
+            if channel:
+                await channel.close()
+            # What killed or froze this shell has likely done the same to the idle ones.
+            await self._pool.drop_idle()
+        await self.sweep(job)
+
+
+async def _linger(channel: Channel, capture: Capture) -> None:
+    with anyio.move_on_after(LINGER_SECONDS), suppress(ChannelClosedError):
+        await channel.frame(capture.add)
+    if not channel.idle:
+        await _order(channel, LET_GO, capture)
+
+
+async def _order(channel: Channel, order: bytes, capture: Capture) -> bool:
+    with anyio.move_on_after(STOP_SECONDS), suppress(ChannelClosedError):
+        await channel.send(order)
+        while not channel.idle:
+            await channel.frame(capture.add)
+    return channel.idle

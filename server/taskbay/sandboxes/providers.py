@@ -6,7 +6,7 @@ from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 
 from taskbay.model import InfraError, InputError, suggest
-from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec, Tenant
+from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -114,7 +114,7 @@ class AutoProvider(Provider):
     async def image_id(self, image: str) -> str | None:
         return await (await self.resolve()).image_id(image)
 
-    async def start(self, spec: SandboxSpec, progress: Callable[[str], None] | None = None) -> Sandbox:
+    async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         return await (await self.resolve()).start(spec, progress)
 
     async def attach(self, handle: str) -> Sandbox:

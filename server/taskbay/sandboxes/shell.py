@@ -20,18 +20,22 @@ from taskbay.sandboxes.base import (
     SandboxFileError,
     SandboxFileMissingError,
 )
-from taskbay.sandboxes.channel import ChannelClosedError, Reply, discard
-from taskbay.sandboxes.frames import MAX_FRAME_BYTES
-from taskbay.sandboxes.jobs import Job, sweep
+from taskbay.sandboxes.channel import (
+    MAX_FRAME_BYTES,
+    Capture,
+    ChannelClosedError,
+    ProgramStream,
+    Reply,
+    discard,
+)
 from taskbay.sandboxes.pool import ANSWER_SECONDS, ChannelPool
-from taskbay.sandboxes.streams import ProgramStream
 
 ROOT = "0"
 FILE_SECONDS = 300
 SETUP_SECONDS = 1800
 # Text up to this size travels within the request, which saves a process and two round trips.
 INLINE_BYTES = 32_000
-_PLAIN = b"\t\n\r" + bytes(range(32, 127)).replace(b"\\", b"")
+_PLAIN = b"\t\n\r" + bytes(range(32, 127))
 
 
 class ShellSandbox(Sandbox):
@@ -116,8 +120,9 @@ class ShellSandbox(Sandbox):
     ) -> Result:
         if "\0" in command:
             return Result(126, b"A command cannot hold a NUL character.\n")
-        job = Job(self.channels, self.shell_user(user), self._new_job())
-        return await job.run(command, self._context(cwd, env), timeout, max_output)
+        context = self._context(cwd, env)
+        async with self.channels.checkout(self.shell_user(user)) as checkout:
+            return await checkout.run(command, self._new_job(), context, timeout, Capture(max_output))
 
     async def read(
         self, path: str, *, offset: int = 0, limit: int = MAX_TRANSFER_BYTES, user: str | None = None
@@ -136,7 +141,8 @@ class ShellSandbox(Sandbox):
     async def write(self, path: str, data: bytes, *, user: str | None = None) -> None:
         if path.endswith("/"):
             raise SandboxFileError("Is a directory")
-        arguments = (self.locate(path), _draft_name(), len(data))
+        draft = f".taskbay-{secrets.token_hex(8)}"
+        arguments = (self.locate(path), draft, len(data))
         if text := _inline(data):
             reply = await self._call(user, "write", *arguments, text)
             # On failure the long way is tried too, as a shell's own message does not name the cause.
@@ -229,7 +235,8 @@ class ShellSandbox(Sandbox):
         async def end() -> None:
             await self.channels.drop(channel)
             with suppress(TaskbayError):
-                await sweep(self.channels, self.shell_user(user), job)
+                async with self.channels.checkout(self.shell_user(user)) as checkout:
+                    await checkout.sweep(job)
 
         try:
             with anyio.move_on_after(ANSWER_SECONDS):
@@ -242,16 +249,13 @@ class ShellSandbox(Sandbox):
             raise
 
 
-def _draft_name() -> str:
-    return f".taskbay-{secrets.token_hex(8)}"
-
-
 def _inline(data: bytes) -> str:
     """`data` for `printf %b`, or "" if it does not fit a request. Shells read ASCII alike in every locale."""
     if len(data) > INLINE_BYTES or b"\0" in data:
         return ""
     # The backslash goes first, as the other escapes bring their own.
-    for byte in sorted(set(data.translate(None, _PLAIN)), key=lambda byte: byte != ord("\\")):
+    data = data.replace(b"\\", b"\\0134")
+    for byte in set(data.translate(None, _PLAIN)):
         data = data.replace(bytes([byte]), b"\\0%03o" % byte)
     return data.decode() if len(data) <= INLINE_BYTES else ""
 

@@ -14,7 +14,6 @@ from taskbay.episodes import cleaning
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build, SandboxSpec, Service
 from taskbay.sandboxes.contract.fixtures import output
-from taskbay.sandboxes.ray import cluster
 from tests.ray.cluster import Node, server_folder
 from tests.ray.patience import PATIENCE, until
 from tests.support import machine
@@ -170,7 +169,7 @@ async def test_an_idle_node_is_let_go_and_used_again(lease, head, worker, busybo
     kept = await lease.start(SandboxSpec(image=busybox_image))
     assert actors(worker)
     with monkeypatch.context() as patch:
-        patch.setattr(cluster, "IDLE_SECONDS", 0)
+        patch.setattr("taskbay.sandboxes.ray.node.IDLE_SECONDS", 0)
         await anyio.to_thread.run_sync(psutil.wait_procs, actors(worker), PATIENCE)
     assert not actors(worker) and await output(kept, "echo kept") == "kept\n"
     monkeypatch.setenv("TASKBAY_RAY_LABELS", "name=worker")

@@ -11,7 +11,7 @@ import pytest
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Tenant
 from taskbay.sandboxes.providers import make_provider
-from taskbay.sandboxes.ray.connection import probe
+from taskbay.sandboxes.ray.cluster import probe
 from tests.ray.cluster import lean_environment
 from tests.ray.patience import PATIENCE, until
 

@@ -9,7 +9,7 @@ import anyio
 from taskbay.sandboxes.base import SandboxSpec, Tenant
 from taskbay.sandboxes.lease import Lease
 from taskbay.sandboxes.providers import make_provider
-from taskbay.sandboxes.ray.offers import VALID_SECONDS
+from taskbay.sandboxes.ray.placement import VALID_SECONDS
 from tests.ray.patience import START_TRIES, be_patient
 
 

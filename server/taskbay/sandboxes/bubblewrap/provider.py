@@ -1,36 +1,220 @@
-"""The bubblewrap provider: finds an image's root folder, and whether it can be shared copy-on-write."""
+"""Sandboxes that are sets of namespaces. Their channels are named pipes, so they outlive their server."""
 
+import errno
+import io
+import json
+import logging
 import os
 import posixpath
+import secrets
+import shutil
+import signal
 import subprocess
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
+import psutil
+from anyio.abc import ByteStream
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.base import SandboxSpec, Tenant
+from taskbay.sandboxes.base import Progress, SandboxBrokenError, SandboxLostError, SandboxSpec, Tenant
 from taskbay.sandboxes.bubblewrap.rootfs import ImageConfig, unpack_image
-from taskbay.sandboxes.bubblewrap.sandbox import ISOLATION, BubblewrapSandbox, program
+from taskbay.sandboxes.channel import ChannelClosedError, PipeStream, script
 from taskbay.sandboxes.docker.engine import Engine
-from taskbay.sandboxes.docker.images import Images, Progress
-from taskbay.sandboxes.files import digest, fingerprint, publish, remove_tree
-from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record
+from taskbay.sandboxes.docker.images import Images
+from taskbay.sandboxes.files import digest, draft_folder, fingerprint, publish
+from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
+from taskbay.sandboxes.pool import ANSWER_SECONDS
 
-if TYPE_CHECKING:
-    from docker import APIClient
+log = logging.getLogger(__name__)
 
+ISOLATION = ("--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--cap-drop", "ALL")
+# What root needs to treat the sandbox's own files as root does. They reach no further than the namespace.
+CAPABILITIES = ("CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_NET_BIND_SERVICE")
+KERNEL_FOLDERS = ("dev", "proc", "sys")
+POLL_SECONDS = 0.005
+EXIT_SECONDS = 1
+# Bubblewrap's parent, which outlives the server. It leaves the info file only after a SIGKILL, which
+# cannot come from inside. A removal, unlike a note, works on a full disk.
+SUPERVISOR = '"$@"; [ $? -eq 137 ] || command -p rm -f "$0"'
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
+
+
+class BubblewrapSandbox(FolderSandbox):
+    def __init__(self, folder: Path, record: Record, threads: anyio.CapacityLimiter) -> None:
+        super().__init__(folder, record, threads)
+        self.files = folder / "root"
+        self._pipes = folder / "pipes"
+        self._info = folder / "info.json"
+        """Where bubblewrap names the sandbox's process 1."""
+        self._process: subprocess.Popen[bytes] | None = None
+
+    async def create(self) -> None:
+        for folder in (self.files, self._pipes, self.folder / "overlay"):
+            folder.mkdir()
+        os.mkfifo(self.folder / "control")
+        if self.record.public:
+            with suppress(OSError):
+                shutil.copyfile("/etc/resolv.conf", self._pipes / "resolv.conf")
+        if not self.record.overlay:
+            await anyio.to_thread.run_sync(self._copy_root, limiter=self.threads)
+        with anyio.CancelScope(shield=True):
+            await self._launch()
+
+    def _copy_root(self) -> None:
+        source = self.record.layers[-1]
+        entries = [str(entry) for entry in source.iterdir() if entry.name not in KERNEL_FOLDERS]
+        options = ["-R", "-d", "--preserve=mode,timestamps", "--reflink=auto"]
+        command = ["cp", *options, "-t", str(self.files), "--", *entries]
+        copied = subprocess.run(command, capture_output=True, env=os.environ | {"LC_ALL": "C"}, check=False)
+        messages = os.fsdecode(copied.stderr).splitlines()
+        if faults := [line for line in messages if not line.endswith("Permission denied")]:
+            raise InfraError(f"the image {source} cannot be copied: {faults[0]}")
+        if messages:
+            log.warning("%d paths of %s are left out, as this user cannot read them", len(messages), source)
+
+    async def restart(self) -> None:
+        # After a restart, process 1 is a program that the agent could replace, so its end proves nothing.
+        if not self.channels.restarts and await self._ends_within(EXIT_SECONDS) and self._info.exists():
+            raise SandboxLostError(f"the sandbox {self.handle} was killed from outside")
+        await self.halt()
+        if not self.folder.exists():
+            raise SandboxLostError(f"the sandbox {self.handle} has been removed")
+        try:
+            await self._launch()
+        except OSError as error:
+            raise SandboxBrokenError(f"the sandbox can no longer start: {error.strerror}") from error
+
+    async def halt(self) -> None:
+        if self._alive() and (pid := self._init_pid()):
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        await self._ends_within(ANSWER_SECONDS)
+        self._info.unlink(missing_ok=True)
+
+    def owns(self, process: psutil.Process) -> bool:
+        return bool(process.pid == self._init_pid())
+
+    def _init_pid(self) -> int | None:
+        with suppress(OSError, ValueError, KeyError):
+            info = json.loads(self._info.read_bytes())
+            # The id may since have gone to another process.
+            if os.stat(f"/proc/{info['child-pid']}/ns/pid").st_ino == info["pid-namespace"]:
+                return int(info["child-pid"])
+        return None
+
+    async def _ends_within(self, seconds: float) -> bool:
+        with anyio.move_on_after(seconds):
+            while self._alive() or (self._process and self._process.poll() is None):
+                await anyio.sleep(POLL_SECONDS)
+            return True
+        return False
+
+    async def open_shell(self, user: str | None) -> ByteStream:
+        name = secrets.token_hex(8)
+        stdin, stdout = self._pipes / f"{name}.in", self._pipes / f"{name}.out"
+        async with AsyncExitStack() as always, AsyncExitStack() as on_failure:
+            try:
+                for pipe in (stdin, stdout):
+                    os.mkfifo(pipe)
+                    always.callback(pipe.unlink, missing_ok=True)
+            except FileNotFoundError as error:
+                raise SandboxLostError(f"the sandbox {self.handle} has been removed") from error
+            except OSError as error:
+                raise ChannelClosedError(str(error)) from error
+            # Until the shell has its end, the pipe needs a reader for ours to open.
+            always.callback(os.close, os.open(stdin, os.O_RDONLY | os.O_NONBLOCK))
+            incoming = io.FileIO(os.open(stdout, os.O_RDONLY | os.O_NONBLOCK))
+            stream = await on_failure.enter_async_context(PipeStream(incoming, io.FileIO(stdin, "w")))
+            await self._await_shell(name, stream)
+            on_failure.pop_all()
+        return stream
+
+    async def _await_shell(self, name: str, stream: PipeStream) -> None:
+        request = f"{name}\n".encode()
+        with anyio.move_on_after(ANSWER_SECONDS), suppress(anyio.EndOfStream):
+            while self._alive(request):
+                request = b""
+                with anyio.move_on_after(0.2):
+                    await stream.receive(1)
+                    return
+        message = ""
+        with suppress(OSError):
+            message = (self.folder / "log").read_text(errors="replace")[:1000].strip()
+        raise ChannelClosedError(message or "its shell gave no answer")
+
+    def _alive(self, request: bytes = b"") -> bool:
+        """Whether bubblewrap still holds the control pipe, to which `request` then goes."""
+        try:
+            control = os.open(self.folder / "control", os.O_WRONLY | os.O_NONBLOCK)
+        except OSError as error:
+            if error.errno in (errno.ENXIO, errno.ENOENT):
+                return False
+            raise
+        with suppress(BlockingIOError, BrokenPipeError):
+            os.write(control, request)
+        os.close(control)
+        return True
+
+    async def _launch(self) -> None:
+        init = script(Path(__file__).with_name("init.sh"))
+        with ExitStack() as stack:
+            # In a file, as the variables may be secrets and any user can see a command line.
+            options = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=self.folder))
+            options.write(b"".join(os.fsencode(option) + b"\0" for option in self._options()))
+            options.seek(0)
+            info = stack.enter_context(self._info.open("w+b"))
+            bubblewrap = [program(), "--args", str(options.fileno()), "--info-fd", str(info.fileno())]
+            self._process = subprocess.Popen(
+                ["/bin/sh", "-c", SUPERVISOR, self._info, *bubblewrap, "/bin/sh", "-c", init],
+                stdin=stack.enter_context((self.folder / "control").open("r+b", buffering=0)),
+                stdout=subprocess.DEVNULL,
+                stderr=stack.enter_context((self.folder / "log").open("wb")),
+                pass_fds=(options.fileno(), info.fileno()),
+                env={},
+                start_new_session=True,
+                preexec_fn=signal_reset(),
+            )
+            with anyio.move_on_after(ANSWER_SECONDS):
+                while self._process.poll() is None and not os.pread(info.fileno(), 4096, 0).endswith(b"}\n"):
+                    await anyio.sleep(POLL_SECONDS)
+
+    def _options(self) -> list[str | Path]:
+        options: list[str | Path] = [*ISOLATION, "--as-pid-1", "--new-session", "--hostname", "sandbox"]
+        options.append("--die-with-parent")
+        if self.record.public:
+            options.append("--share-net")
+        for capability in CAPABILITIES:
+            options += ["--cap-add", capability]
+        if self.record.overlay:
+            for layer in self.record.layers:
+                options += ["--overlay-src", layer]
+            options += ["--overlay", self.files, self.folder / "overlay", "/"]
+        else:
+            options += ["--bind", self.files, "/"]
+        # If the server runs as root, the kernel's settings would otherwise be the sandbox's to change.
+        options += ["--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"]
+        options += ["--dev", "/dev", "--ro-bind", self._pipes, "/dev/.taskbay", "--chdir", "/"]
+        for name, value in self.record.env.items():
+            options += ["--setenv", name, value]
+        return options
+
+
+def program() -> str:
+    if not (found := shutil.which("bwrap")):
+        raise InfraError("bubblewrap is not installed: on Linux, install the package `bubblewrap`")
+    return found
 
 
 class BubblewrapProvider(FolderProvider):
     name = "bubblewrap"
     rank = 10
+    sandbox_class = BubblewrapSandbox
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
@@ -40,9 +224,6 @@ class BubblewrapProvider(FolderProvider):
         self._overlays: bool | None = None
         self._folder_version = lru_cache(1024)(fingerprint)
         self._unpacking: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
-
-    def sandbox(self, folder: Path, record: Record) -> FolderSandbox:
-        return BubblewrapSandbox(folder, record, record.workdir or "/", self.threads)
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
@@ -107,29 +288,17 @@ class BubblewrapProvider(FolderProvider):
     async def _root(self, image: str, progress: Progress | None) -> tuple[Path, ImageConfig]:
         if os.path.isdir(image):
             return Path(image).resolve(), ImageConfig()
-        if os.path.isfile(image):
-            return await self._unpacked(image, fingerprint(Path(image)), lambda _: Path(image), progress)
-        found = await self._images.obtain(image, progress)
-
-        def save(draft: Path) -> Path:
-            return self._engine.call_here(lambda api: _save(api, found.id, draft / "image.tar"))
-
-        return await self._unpacked(image, found.id, save, progress)
-
-    async def _unpacked(
-        self, image: str, version: str, archive: Callable[[Path], Path], progress: Progress | None
-    ) -> tuple[Path, ImageConfig]:
+        is_file = os.path.isfile(image)
+        version = fingerprint(Path(image)) if is_file else (await self._images.obtain(image, progress)).id
         folder = self.subfolder("images") / digest(version)
 
         def unpack() -> None:
-            draft = Path(tempfile.mkdtemp(prefix="draft-", dir=folder.parent))
-            try:
+            with draft_folder(folder.parent) as draft:
+                archive = Path(image) if is_file else self._images.save(version, draft / "image.tar")
                 (draft / "image").mkdir()
-                config = unpack_image(archive(draft), draft / "image" / "root")
+                config = unpack_image(archive, draft / "image" / "root")
                 (draft / "image" / "config.json").write_text(config.model_dump_json())
                 publish(draft / "image", folder)
-            finally:
-                remove_tree(draft)
 
         async with self._unpacking[version]:
             if not folder.exists():
@@ -139,13 +308,7 @@ class BubblewrapProvider(FolderProvider):
         return folder / "root", ImageConfig.model_validate_json((folder / "config.json").read_bytes())
 
 
-def _save(api: "APIClient", image: str, path: Path) -> Path:
-    with path.open("wb") as file:
-        file.writelines(api.get_image(image))
-    return path
-
-
-def _probe(*options: str | Path) -> str | None:
+def _probe(*options: str) -> str | None:
     """What bubblewrap says if it cannot run a trivial sandbox."""
     mounts = ["--ro-bind", "/", "/", "--proc", "/proc"]
     command = [program(), *ISOLATION, *mounts, *options, "/bin/sh", "-c", ":"]
@@ -155,9 +318,6 @@ def _probe(*options: str | Path) -> str | None:
 
 def _can_overlay(parent: Path) -> bool:
     """It depends on bubblewrap's version, on the kernel and on the state folder's file system."""
-    folder = Path(tempfile.mkdtemp(dir=parent))
-    try:
-        lower, upper, work = (Path(tempfile.mkdtemp(dir=folder)) for _ in range(3))
+    with draft_folder(parent) as folder:
+        lower, upper, work = (tempfile.mkdtemp(dir=folder) for _ in range(3))
         return _probe("--overlay-src", lower, "--overlay", upper, work, "/tmp") is None
-    finally:
-        remove_tree(folder)

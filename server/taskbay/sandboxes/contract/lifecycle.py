@@ -18,17 +18,6 @@ from taskbay.sandboxes.base import (
 from taskbay.sandboxes.contract.fixtures import PATIENCE, Fixtures, MakeProvider, Start, eventually, output
 
 
-async def left_over(provider: Provider) -> set[str]:
-    handles: set[str] = set()
-
-    def note(server: str, handle: str) -> bool:
-        handles.add(handle)
-        return True
-
-    await provider.reap(note)
-    return handles
-
-
 class LifecycleChecks(Fixtures):
     async def test_setup_runs_once_and_sandboxes_share_nothing(self, start: Start) -> None:
         setup = "head -c 16 /dev/urandom > drawn; touch doomed"
@@ -39,19 +28,19 @@ class LifecycleChecks(Fixtures):
         assert await output(second, "ls added doomed 2> /dev/null; :") == "doomed\n"
 
     async def test_failed_setup_is_quoted_and_leaves_nothing(self, provider: Provider, start: Start) -> None:
-        before = await left_over(provider)
+        before = await provider.list_handles()
         with pytest.raises(InfraError, match="the cause: 42"):
             await start(setup="echo the cause: $((6 * 7)); exit 1")
-        assert await left_over(provider) == before
+        assert await provider.list_handles() == before
 
     async def test_cancelled_start_leaves_nothing(self, provider: Provider, start: Start) -> None:
-        before = await left_over(provider)
+        before = await provider.list_handles()
         async with anyio.create_task_group() as group:
             group.start_soon(lambda: start(setup="sleep 600"))
-            while await left_over(provider) == before:
+            while await provider.list_handles() == before:
                 await anyio.sleep(0.02)
             group.cancel_scope.cancel()
-        assert await left_over(provider) == before
+        assert await provider.list_handles() == before
 
     async def test_servers_environment_stays_out(self, start: Start, monkeypatch: pytest.MonkeyPatch) -> None:
         monkeypatch.setenv("TASKBAY_TOKEN", "the-operators-token")
@@ -73,7 +62,7 @@ class LifecycleChecks(Fixtures):
             for handle in (held.handle, dropped.handle, sandbox.handle):
                 with pytest.raises(SandboxLostError):
                     await new.attach(handle)
-            assert sandbox.handle in await left_over(provider)
+            assert sandbox.handle in await provider.list_handles()
         finally:
             await held.close()
             await dropped.close()

@@ -3,6 +3,7 @@
 import socket
 from contextlib import suppress
 from datetime import datetime
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from anyio.abc import ByteStream
 
 from taskbay.model import Frozen, InfraError
 from taskbay.sandboxes import usage
+from taskbay.sandboxes.archives import pack
 from taskbay.sandboxes.base import (
     CpuUse,
     DiskSpace,
@@ -21,12 +23,15 @@ from taskbay.sandboxes.base import (
     SandboxLostError,
 )
 from taskbay.sandboxes.channel import ChannelClosedError
-from taskbay.sandboxes.docker import networks
-from taskbay.sandboxes.docker import usage as engine_usage
-from taskbay.sandboxes.docker.engine import Engine, EngineDownError, EngineRefusedError
+from taskbay.sandboxes.docker.engine import (
+    Engine,
+    EngineDownError,
+    EngineRefusedError,
+    EngineStream,
+    EngineWatch,
+    create_network,
+)
 from taskbay.sandboxes.docker.images import HOME_LABEL
-from taskbay.sandboxes.docker.stream import EngineStream
-from taskbay.sandboxes.docker.watch import EngineWatch
 from taskbay.sandboxes.pool import ANSWER_SECONDS
 from taskbay.sandboxes.shell import ShellSandbox
 
@@ -37,6 +42,7 @@ SERVER_LABEL, SANDBOX_LABEL, METADATA_LABEL = "taskbay.server", "taskbay.sandbox
 # How long the engine may take to learn that a container has ended.
 EXIT_SECONDS = 2
 KILLED = 137
+PROBE = ".taskbay-probe"
 
 
 class Metadata(Frozen):
@@ -112,7 +118,7 @@ class Container(ShellSandbox):
             if not self._was_killed:
                 self._stopped_by_us = True
                 await self._engine.call(lambda api: api.restart(self.handle, timeout=0))
-                self.started = await self._engine.call(lambda api: api.inspect_container(self.handle))
+                self.started = await self._engine.inspect(self.handle)
                 self._stopped_by_us = False
                 return
         except InfraError as error:
@@ -126,7 +132,7 @@ class Container(ShellSandbox):
             return False
         deadline = anyio.current_time() + EXIT_SECONDS
         while True:
-            state = await self._engine.state(self.handle)
+            state = (await self._engine.inspect(self.handle))["State"]
             if state["Paused"] or self._was_restarted(state):
                 return True
             if not state["Running"] or anyio.current_time() > deadline:
@@ -181,18 +187,42 @@ class Container(ShellSandbox):
             return None
         if block_size * free_blocks >= 2**20 and (free_inodes or not inodes):
             return DiskSpace(block_size * blocks, block_size * free_blocks)
-        is_full = await self._engine.call(lambda api: engine_usage.is_full(api, self.handle))
-        return DiskSpace(block_size * blocks, 0) if is_full else None
+        try:
+            await self._engine.call(
+                lambda api: api.put_archive(self.handle, "/", pack({PROBE: bytes(2**20)}))
+            )
+        except EngineRefusedError as error:
+            if "no space left" in str(error).lower():
+                return DiskSpace(block_size * blocks, 0)
+        return None
 
     async def written_bytes(self) -> int:
-        label = f"{SANDBOX_LABEL}={self.labels[SANDBOX_LABEL]}"
-        return await self._engine.call(lambda api: engine_usage.written_bytes(api, label))
+        """By this container and its services, in their own layers and in their volumes."""
+        group = {"label": f"{SANDBOX_LABEL}={self.labels[SANDBOX_LABEL]}"}
+
+        def measure(api: "APIClient") -> int:
+            total = 0
+            names = set()
+            for container in api.containers(all=True, size=True, filters=group):
+                files = api.diff(container["Id"]) or ()
+                total += max(container.get("SizeRw", 0), len(files) * usage.FILE_BYTES)
+                names |= {mount.get("Name") for mount in container["Mounts"]}
+            if names:
+                total += sum(
+                    each["UsageData"]["Size"] for each in api.df()["Volumes"] if each["Name"] in names
+                )
+            return total
+
+        return await self._engine.call(measure)
 
     async def cpu_use(self) -> CpuUse:
         if self._has_process(self.started["State"]["Pid"]):
             use = await self._cpu.read()
         else:
-            use = await self._engine.call(lambda api: engine_usage.cpu_use(api, self.handle))
+            stats = await self._engine.call(lambda api: api.stats(self.handle, stream=False, one_shot=True))
+            threads = await self._engine.call(lambda api: api.top(self.handle, "-eLo pid,stat"))
+            is_runnable = any(status[0] in "RD" for _, status in threads["Processes"] or ())
+            use = CpuUse(stats["cpu_stats"]["cpu_usage"]["total_usage"] / 1e9, is_runnable)
         cpus = self.started["HostConfig"]["CpuQuota"] / 100_000
         return CpuUse(use.seconds / cpus, use.is_runnable) if 0 < cpus < 1 else use
 
@@ -211,18 +241,19 @@ class Container(ShellSandbox):
     async def route(self, network: Network) -> None:
         """Joins or leaves a network with a way out, which is this container's alone."""
         name = f"{self.handle}-outer"
-        found = await self._engine.call(lambda api: api.inspect_container(self.handle))
-        joined = found["NetworkSettings"]["Networks"]
-        if network == "none" and name in joined:
-            await self._engine.call(lambda api: api.disconnect_container_from_network(self.handle, name))
-            await networks.remove(self._engine, name)
-        elif network == "public" and name not in joined:
-            if "none" in joined:
-                await self._engine.call(
-                    lambda api: api.disconnect_container_from_network(self.handle, "none")
-                )
-            await networks.create(self._engine, name, self.labels, internal=False)
-            await self._engine.call(lambda api: api.connect_container_to_network(self.handle, name))
+
+        def switch(api: "APIClient") -> None:
+            joined = api.inspect_container(self.handle)["NetworkSettings"]["Networks"]
+            if network == "none" and name in joined:
+                api.disconnect_container_from_network(self.handle, name)
+                api.remove_network(name)
+            elif network == "public" and name not in joined:
+                if "none" in joined:
+                    api.disconnect_container_from_network(self.handle, "none")
+                create_network(api, name, self.labels, internal=False)
+                api.connect_container_to_network(self.handle, name)
+
+        await self._engine.call(switch)
 
     async def service(self, name: str) -> Sandbox:
         if name not in self.metadata.services:
@@ -285,4 +316,4 @@ async def remove_group(engine: Engine, handle: str) -> None:
     for container in await engine.call(lambda api: api.containers(all=True, filters=group)):
         await remove_container(engine, container["Id"])
     for network in await engine.call(lambda api: api.networks(filters=group)):
-        await networks.remove(engine, network["Id"])
+        await engine.find(methodcaller("remove_network", network["Id"]))

@@ -1,15 +1,19 @@
-"""The docker SDK, imported late and called from threads, with its errors turned into ours."""
+"""What we need of a Docker engine beyond its SDK, which is imported late and called from threads."""
 
+import ipaddress
+import random
+import socket
+import struct
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import anyio.to_thread
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.docker.watch import EngineWatch
+from taskbay.sandboxes.channel import PipeStream
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -19,6 +23,43 @@ API_SECONDS = 180
 PING_SECONDS = 20
 # Threads of our own: many starts must not starve the rest of the server.
 MAX_CALLS = 24
+HEADER = struct.Struct(">BxxxL")
+STDOUT = 1
+# More than a TLS record, so that nothing decrypted is left where a wait cannot see it.
+READ_BYTES = 256 * 1024
+# The engine copies stdout and stderr apart, so word of the end can overtake the last output.
+LAST_OUTPUT_SECONDS = 0.3
+# The engine's own pools hold about 30 networks. These hold 2,048, and let us fix addresses in advance.
+ADDRESSES = ipaddress.IPv4Network("10.231.0.0/16")
+SUBNET_SIZE, SUBNET_BITS = 32, 27
+MAX_SERVICES = SUBNET_SIZE - 4
+SUBNET_TRIES = 20
+
+
+class EngineWatch:
+    """Sees an engine's restart, which no agent can cause, by a subscription to events that never come."""
+
+    def __init__(self, api: "APIClient") -> None:
+        self.has_stopped = False
+        self._events = api.events(filters={"label": "taskbay.watch"})
+        threading.Thread(target=self._hold, name="docker events", daemon=True).start()
+
+    def close(self) -> None:
+        # The SDK reaches for a socket that the thread may just have lost.
+        with suppress(OSError, AttributeError):
+            self._events.close()
+
+    def _hold(self) -> None:
+        from docker.errors import APIError
+
+        try:
+            for _ in self._events:
+                pass
+        except APIError:
+            return  # A proxy that forbids events says nothing about the engine.
+        except Exception:  # Which one depends on the transport, and on who closed it.
+            pass
+        self.has_stopped = True
 
 
 class EngineDownError(InfraError):
@@ -29,25 +70,6 @@ class EngineRefusedError(InfraError):
     def __init__(self, status: int, explanation: str) -> None:
         super().__init__(explanation)
         self.status = status
-
-
-@contextmanager
-def translated() -> Iterator[None]:
-    from docker.errors import APIError, DockerException
-    from urllib3.exceptions import HTTPError
-
-    try:
-        yield
-    except APIError as error:
-        raise EngineRefusedError(error.status_code or 500, str(error.explanation or error)) from error
-    except (DockerException, HTTPError, OSError) as error:
-        cause: BaseException = error
-        while deeper := cause.__cause__ or cause.__context__:
-            cause = deeper
-        advice = "start or install Docker, or set DOCKER_HOST"
-        if isinstance(cause, PermissionError):
-            advice = "add this user to the docker group"
-        raise EngineDownError(f"the Docker engine does not answer ({cause}): {advice}") from error
 
 
 class Engine:
@@ -80,12 +102,26 @@ class Engine:
         self._info = self._info or await self.call(lambda api: api.info())
         return self._info
 
-    async def state(self, container: str) -> dict[str, Any]:
-        return dict((await self.call(lambda api: api.inspect_container(container)))["State"])
+    async def inspect(self, container: str) -> dict[str, Any]:
+        return dict(await self.call(lambda api: api.inspect_container(container)))
 
     def call_here(self, function: Callable[["APIClient"], T]) -> T:
-        with translated():
+        """As `call`, in this thread."""
+        from docker.errors import APIError, DockerException
+        from urllib3.exceptions import HTTPError
+
+        try:
             return function(self._connect())
+        except APIError as error:
+            raise EngineRefusedError(error.status_code or 500, str(error.explanation or error)) from error
+        except (DockerException, HTTPError, OSError) as error:
+            cause: BaseException = error
+            while deeper := cause.__cause__ or cause.__context__:
+                cause = deeper
+            advice = "start or install Docker, or set DOCKER_HOST"
+            if isinstance(cause, PermissionError):
+                advice = "add this user to the docker group"
+            raise EngineDownError(f"the Docker engine does not answer ({cause}): {advice}") from error
 
     def watch(self, api: "APIClient") -> EngineWatch:
         """The one that sees the engine's next stop. For use within `call`."""
@@ -116,3 +152,79 @@ class Engine:
                 api.timeout = API_SECONDS
                 self._api = api
             return api
+
+
+class Demultiplexer:
+    """Takes stdout from the engine's frames. Our shells use stderr only to say that they have ended."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self._held = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        self._held += data
+        output = bytearray()
+        while len(self._held) >= HEADER.size:
+            source, size = HEADER.unpack_from(self._held)
+            end = HEADER.size + size
+            if len(self._held) < end:
+                break
+            if source == STDOUT:
+                output += self._held[HEADER.size : end]
+            else:
+                self.ended = True
+            del self._held[:end]
+        return bytes(output)
+
+
+class EngineStream(PipeStream):
+    """A process's stdin and stdout. It waits in the event loop, so an open sandbox costs no thread."""
+
+    def __init__(self, upgraded: Any) -> None:
+        # The SDK gives a TLS socket or a file around a plain one, and hangs the HTTP response on it.
+        self._response = upgraded._response
+        self._socket: socket.socket = getattr(upgraded, "_sock", upgraded)
+        self._socket.setblocking(False)
+        file = self._socket.makefile("rwb", buffering=0)
+        super().__init__(file, file)
+        self._frames = Demultiplexer()
+        self._output = b""
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        while not self._output:
+            with anyio.move_on_after(LAST_OUTPUT_SECONDS if self._frames.ended else None) as wait:
+                self._output = self._frames.feed(await super().receive(READ_BYTES))
+            if wait.cancelled_caught:
+                raise anyio.EndOfStream
+        data, self._output = self._output[:max_bytes], self._output[max_bytes:]
+        return data
+
+    async def send_eof(self) -> None:
+        # Beneath any TLS, whose own shutdown would end both directions.
+        with suppress(OSError):
+            socket.socket.shutdown(self._socket, socket.SHUT_WR)
+
+    async def aclose(self) -> None:
+        await super().aclose()
+        self._response.close()
+        self._socket.close()
+
+
+def create_network(api: "APIClient", name: str, labels: dict[str, str], *, internal: bool) -> list[str]:
+    """Returns the addresses that containers may take. For use within `Engine.call`."""
+    from docker.errors import APIError
+
+    # With an address on the bridge, the host could be reached even from an internal network.
+    options = {"com.docker.network.bridge.inhibit_ipv4": "true"} if internal else {}
+    for _ in range(SUBNET_TRIES):
+        first = ADDRESSES[random.randrange(0, ADDRESSES.num_addresses, SUBNET_SIZE)]
+        subnet = ipaddress.IPv4Network((first, SUBNET_BITS))
+        gateway, *addresses = map(str, subnet.hosts())
+        ipam: Any = {"Driver": "default", "Config": [{"Subnet": str(subnet), "Gateway": gateway}]}
+        try:
+            api.create_network(name, "bridge", options, ipam, internal=internal, labels=labels)
+            return addresses
+        except APIError as error:
+            if "overlap" not in str(error):
+                raise InfraError(f"the sandbox's network cannot be made: {error.explanation}") from error
+    raise InfraError(f"no subnet of {ADDRESSES} is free: run `taskbay clean`")

@@ -7,8 +7,10 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +18,13 @@ import anyio
 import anyio.to_thread
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.base import Build
+from taskbay.sandboxes.base import Build, Progress
 from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError
 from taskbay.sandboxes.files import digest, fingerprint
 
 if TYPE_CHECKING:
     from docker import APIClient
 
-Progress = Callable[[str], None]
 HOME_LABEL = "taskbay.home"
 BUILDS, SNAPSHOTS = "taskbay-build", "taskbay-setup"
 POLL_SECONDS = 0.05
@@ -46,15 +47,14 @@ class _Fetch:
     def __init__(self, engine: Engine, note: str, function: Callable[["APIClient", Progress], None]) -> None:
         self.note = note
         self.outcome: Future[None] = Future()
-        threading.Thread(target=self._run, args=(engine, function), daemon=True).start()
 
-    def _run(self, engine: Engine, function: Callable[["APIClient", Progress], None]) -> None:
-        try:
-            engine.call_here(lambda api: function(api, self._report))
-        except Exception as error:
-            self.outcome.set_exception(error)
-        else:
-            self.outcome.set_result(None)
+        def run() -> None:
+            try:
+                self.outcome.set_result(engine.call_here(lambda api: function(api, self._report)))
+            except Exception as error:
+                self.outcome.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
 
     def _report(self, note: str) -> None:
         self.note = note
@@ -112,27 +112,24 @@ class Images:
             return image
         raise InfraError(f"the image {name} was removed as soon as it was there")
 
-    async def clean(self, dry_run: bool) -> int:
-        count = 0
-        for repository in (SNAPSHOTS, BUILDS):
-            for tag in await self._tags(repository):
-                if dry_run or await self._remove(tag):
-                    count += 1
-        return count
+    def save(self, name: str, path: Path) -> Path:
+        """Writes what `docker save` would. It blocks."""
+        with path.open("wb") as file:
+            self._engine.call_here(lambda api: file.writelines(api.get_image(name)))
+        return path
 
-    async def _tags(self, repository: str) -> list[str]:
+    async def clean(self, dry_run: bool) -> int:
         ours = {"label": f"{HOME_LABEL}={self._home}"}
         images = await self._engine.call(lambda api: api.images(filters=ours))
-        return [
-            tag for image in images for tag in image["RepoTags"] or () if tag.startswith(f"{repository}:")
-        ]
-
-    async def _remove(self, tag: str) -> bool:
-        try:
-            await self._engine.call(lambda api: api.remove_image(tag))
-        except EngineRefusedError:
-            return False  # A container uses it.
-        return True
+        tags = [tag for image in images for tag in image["RepoTags"] or ()]
+        count = 0
+        for repository in (SNAPSHOTS, BUILDS):
+            for tag in [tag for tag in tags if tag.startswith(f"{repository}:")]:
+                with suppress(EngineRefusedError):  # A container uses it.
+                    if not dry_run:
+                        await self._engine.call(methodcaller("remove_image", tag))
+                    count += 1
+        return count
 
     def _begin(self, source: str | Build, name: str) -> _Fetch:
         if isinstance(source, str):

@@ -1,16 +1,18 @@
-"""Turns a spec into running containers."""
+"""Turns a spec into running containers, with each side service ready before the next starts."""
 
 import math
 import posixpath
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import anyio
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxSpec, Service
 from taskbay.sandboxes.channel import script
-from taskbay.sandboxes.docker import networks
 from taskbay.sandboxes.docker.container import (
     METADATA_LABEL,
     SANDBOX_LABEL,
@@ -18,13 +20,14 @@ from taskbay.sandboxes.docker.container import (
     Metadata,
     service_container,
 )
-from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError
-from taskbay.sandboxes.docker.health import await_ready
+from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError, EngineStream, create_network
 from taskbay.sandboxes.docker.images import Image
-from taskbay.sandboxes.docker.stream import EngineStream
 
 if TYPE_CHECKING:
     from docker import APIClient
+
+POLL_SECONDS = 0.1
+CHECK_SECONDS = 30
 
 
 class Launch:
@@ -95,7 +98,9 @@ class Launch:
 
     async def _start_services(self, main: Container) -> None:
         services = self._spec.services
-        addresses = await networks.create(self._engine, main.inner_network, self._labels, internal=True)
+        addresses = await self._engine.call(
+            lambda api: create_network(api, main.inner_network, self._labels, internal=True)
+        )
         # In /etc/hosts, as the engine's name server does not work without iptables.
         self._hosts = {"main": addresses[0]}
         for service, address in zip(services, addresses[1:], strict=False):
@@ -103,9 +108,6 @@ class Launch:
         for service, image in zip(services, self._images[1:], strict=True):
             container = self._container(service_container(main, service.name), service.spec, image)
             await self._start_service(container, service, image)
-            await await_ready(
-                self._engine, container.handle, service, service.healthcheck or image.healthcheck
-            )
 
     async def _start_service(self, container: Container, service: Service, image: Image) -> None:
         config = self._config(container, service.spec, image, [service.name, *service.aliases])
@@ -117,6 +119,7 @@ class Launch:
         await self._engine.call(lambda api: api.create_container_from_config(config, container.handle))
         await container.route(service.spec.network)
         await self._engine.call(lambda api: api.start(container.handle))
+        await _await_ready(self._engine, container.handle, service, service.healthcheck or image.healthcheck)
 
     def _config(
         self, container: Container, spec: SandboxSpec, image: Image, names: list[str]
@@ -146,3 +149,30 @@ class Launch:
             endpoint = {"IPAMConfig": {"IPv4Address": self._hosts[names[0]]}, "Aliases": names}
             config["NetworkingConfig"] = {"EndpointsConfig": {container.inner_network: endpoint}}
         return config
+
+
+async def _await_ready(engine: Engine, container: str, service: Service, check: Sequence[str]) -> None:
+    """Raises an `InfraError` that quotes the end of the service's log."""
+    fault = f"was not ready in {service.ready_timeout_seconds:g} seconds"
+    with anyio.move_on_after(service.ready_timeout_seconds):
+        while (state := (await engine.inspect(container))["State"])["Running"]:
+            if not service.runs_once and (not check or await _passes(engine, container, check)):
+                return
+            await anyio.sleep(POLL_SECONDS)
+        if state["ExitCode"] == 0 and (service.runs_once or not check):
+            return
+        fault = f"exited with code {state['ExitCode']}"
+    log = await engine.call(lambda api: api.logs(container, tail=20))
+    raise InfraError(f"the service {service.name!r} {fault}\n{log[-4000:].decode(errors='replace')}".strip())
+
+
+async def _passes(engine: Engine, container: str, check: Sequence[str]) -> bool:
+    """It needs no shell, which a service's image may lack."""
+    with suppress(EngineRefusedError):  # The service has just exited.
+        process = (await engine.call(lambda api: api.exec_create(container, list(check))))["Id"]
+        await engine.call(lambda api: api.exec_start(process, detach=True))
+        with anyio.move_on_after(CHECK_SECONDS):
+            while (code := (await engine.call(lambda api: api.exec_inspect(process)))["ExitCode"]) is None:
+                await anyio.sleep(POLL_SECONDS)
+            return bool(code == 0)
+    return False

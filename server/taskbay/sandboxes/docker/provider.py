@@ -1,25 +1,31 @@
-"""The Docker provider: images, set-up snapshots, starts and clearing up."""
+"""The Docker provider: set-up snapshots, starts, sandboxes started ahead of need, and clearing up."""
 
+import asyncio
 import dataclasses
+import logging
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack, suppress
+from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
 
-from taskbay.model import InfraError
-from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec, Tenant
+from taskbay.model import InfraError, TaskbayError
+from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec, Tenant
 from taskbay.sandboxes.docker.container import SANDBOX_LABEL, SERVER_LABEL, Container, remove_group, take_over
-from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError
-from taskbay.sandboxes.docker.images import HOME_LABEL, SNAPSHOTS, Image, Images, Progress
+from taskbay.sandboxes.docker.engine import MAX_SERVICES, Engine, EngineRefusedError
+from taskbay.sandboxes.docker.images import HOME_LABEL, SNAPSHOTS, Image, Images
 from taskbay.sandboxes.docker.launch import Launch
-from taskbay.sandboxes.docker.networks import MAX_SERVICES
-from taskbay.sandboxes.docker.warm import WarmPool
 from taskbay.sandboxes.files import digest
+from taskbay.sandboxes.shell import ShellSandbox
 
 # How long an answer from the engine counts as a sign of life.
 PING_VALID_SECONDS = 1
+log = logging.getLogger(__name__)
+
+MAX_SPECS = 8
 
 
 class DockerProvider(Provider):
@@ -126,18 +132,17 @@ class DockerProvider(Provider):
         if not spec.setup or image.has_volumes:
             return image
         tag = digest(self._home, image.id, spec.setup, spec.workdir, spec.user, spec.env, spec.setup_network)
-        snapshot = await self._images.find(f"{SNAPSHOTS}:{tag}")
-        if not snapshot:
+        name = f"{SNAPSHOTS}:{tag}"
+        if not (snapshot := await self._images.find(name)):
             async with self._setting_up.setdefault(tag, anyio.Lock()):
-                snapshot = await self._images.find(f"{SNAPSHOTS}:{tag}")
-                snapshot = snapshot or await self._snapshot(spec, spec.setup, image, tag, progress)
+                if not await self._images.find(name):
+                    if progress:
+                        progress("Setting up the image")
+                    await self._snapshot(spec, spec.setup, image, tag)
+                snapshot = await self._images.obtain(name, progress)
         return dataclasses.replace(image, id=snapshot.id)
 
-    async def _snapshot(
-        self, spec: SandboxSpec, setup: str, image: Image, tag: str, progress: Progress | None
-    ) -> Image:
-        if progress:
-            progress("Setting up the image")
+    async def _snapshot(self, spec: SandboxSpec, setup: str, image: Image, tag: str) -> None:
         # The variables may be secrets, and a snapshot keeps those of its container.
         bare = spec.model_copy(
             update={"env": {}, "services": (), "network": spec.setup_network, "switches_network": False}
@@ -149,4 +154,64 @@ class DockerProvider(Provider):
             await self._engine.call(lambda api: api.commit(container.handle, SNAPSHOTS, tag, pause=False))
         finally:
             await container.close()
-        return await self._images.obtain(f"{SNAPSHOTS}:{tag}", progress)
+
+
+class WarmPool:
+    """Keeps `size` started sandboxes for each recent spec. Each is handed out once, to one episode."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._starts: OrderedDict[str, list[asyncio.Task[ShellSandbox]]] = OrderedDict()
+        self._removals: set[asyncio.Task[None]] = set()
+
+    def holds(self, handle: str) -> bool:
+        ready = (start for starts in self._starts.values() for start in starts if _succeeded(start))
+        return any(start.result().handle == handle for start in ready)
+
+    async def take(self, key: str, start: Callable[[], Coroutine[Any, Any, ShellSandbox]]) -> ShellSandbox:
+        if not self.size:
+            return await start()
+        sandbox = await self._ready(key) or await start()
+        starts = self._starts.setdefault(key, [])
+        self._starts.move_to_end(key)
+        starts.extend(asyncio.create_task(start()) for _ in range(self.size - len(starts)))
+        while len(self._starts) > MAX_SPECS:
+            self._discard(self._starts.popitem(last=False)[1])
+        return sandbox
+
+    async def close(self) -> None:
+        self.size = 0
+        while self._starts:
+            self._discard(self._starts.popitem()[1])
+        if self._removals:
+            await asyncio.wait(self._removals)
+
+    async def _ready(self, key: str) -> ShellSandbox | None:
+        starts = self._starts.get(key, [])
+        while start := next((start for start in starts if start.done()), None):
+            starts.remove(start)
+            with ExitStack() as unless_taken:
+                unless_taken.callback(self._discard, [start])
+                # It may have been removed while it waited.
+                with suppress(TaskbayError):
+                    if await start.result().answers():
+                        unless_taken.pop_all()
+                        return start.result()
+        return None
+
+    def _discard(self, starts: list[asyncio.Task[ShellSandbox]]) -> None:
+        for start in starts:
+            removal = asyncio.create_task(_close(start))
+            self._removals.add(removal)
+            removal.add_done_callback(self._removals.discard)
+
+
+def _succeeded(start: asyncio.Task[ShellSandbox]) -> bool:
+    return start.done() and not start.cancelled() and start.exception() is None
+
+
+async def _close(start: Awaitable[ShellSandbox]) -> None:
+    try:
+        await (await start).close()
+    except TaskbayError as error:
+        log.warning("a warm sandbox failed: %s", error)

@@ -1,10 +1,15 @@
-"""The actor that runs one server's sandboxes on one node."""
+"""What runs on a node: the actor that has one server's sandboxes there, and removes them when it ends."""
 
+import logging
 import os
 import pickle
+import secrets
+import subprocess
 import sys
+import traceback
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -12,12 +17,79 @@ from typing import Any
 import anyio
 import anyio.to_thread
 from anyio.abc import ByteStream
+from filelock import FileLock
+from platformdirs import user_data_path
 
-from taskbay.model import InfraError
-from taskbay.sandboxes.base import Sandbox, SandboxLostError, SandboxSpec
-from taskbay.sandboxes.ray import reaper, wire
+from taskbay.model import InfraError, InputError, TaskbayError, sole_cause
+from taskbay.sandboxes.base import (
+    Provider,
+    Sandbox,
+    SandboxBrokenError,
+    SandboxFileError,
+    SandboxFileMissingError,
+    SandboxLostError,
+    SandboxSpec,
+    Tenant,
+)
+from taskbay.sandboxes.files import is_held
+from taskbay.sandboxes.providers import make_provider
 from taskbay.sandboxes.ray.uploads import UploadCache
-from taskbay.sandboxes.ray.wire import ACTOR, PROVIDER, UPLOADS, Address, Offer
+
+log = logging.getLogger(__name__)
+
+Address = tuple[str, ...]
+"""Whose method a call is for: one of those below, or a sandbox's handle and maybe a service or stream."""
+ACTOR, PROVIDER, UPLOADS = ("actor",), ("provider",), ("uploads",)
+
+# The errors that callers tell apart. A provider's own subclass arrives as the first that it derives from.
+_ERRORS: tuple[type[Exception], ...] = (
+    SandboxLostError,
+    SandboxBrokenError,
+    SandboxFileMissingError,
+    SandboxFileError,
+    InfraError,
+    InputError,
+    TaskbayError,
+    ConnectionRefusedError,
+    OSError,
+    anyio.EndOfStream,
+    anyio.ClosedResourceError,
+    anyio.BrokenResourceError,
+)
+# The engine may still be making a container that the actor asked for, or be down for a while.
+# `auto` passes over an engine that is down, so a pass with no error may not be the last that is needed.
+_PAUSES = (0, 2, 10, 60)
+# Runs its arguments once stdin ends. It waits as an orphan, as Ray kills the children of a worker.
+_AFTER_STDIN = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
+_held: list[FileLock] = []
+
+
+@dataclass
+class Offer:
+    """What a node says to a spec."""
+
+    obstacle: str | None = None
+    has_image: bool = False
+    image_id: str | None = None
+    kills_for_memory: bool = False
+
+
+def failure(error: BaseException) -> bytes:
+    """The reply to a call that raised. Calls and replies are pickled, as Ray cannot carry every string."""
+    error = sole_cause(error)
+    for kind in _ERRORS:
+        if isinstance(error, kind):
+            return pickle.dumps((kind, str(error)))
+    # Its text may quote a command, and so a `Key`.
+    log.error("%s at:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
+    return pickle.dumps((InfraError, f"internal error ({type(error).__name__}): see the Ray node's log"))
+
+
+def outcome(message: bytes) -> Any:
+    kind, value = pickle.loads(message)
+    if kind:
+        raise kind(value)
+    return value
 
 
 class NodeActor:
@@ -29,7 +101,7 @@ class NodeActor:
         # Ray offers its workers to the kernel as the first to kill, which an agent could bring about.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
-        self._provider = reaper.watched_provider()
+        self._provider = watched_provider()
         self._uploads = UploadCache(self._provider.tenant.home / "parcels")
         self._scopes: defaultdict[int, anyio.CancelScope] = defaultdict(anyio.CancelScope)
         self._targets: dict[Address, Any] = {ACTOR: self, PROVIDER: self._provider, UPLOADS: self._uploads}
@@ -37,12 +109,13 @@ class NodeActor:
 
     async def call(self, number: int, request: bytes) -> bytes:
         address, method, arguments, options = pickle.loads(request)
+        value = None
         try:
             with self._scopes[number]:
-                return wire.reply(await getattr(self._find(address), method)(*arguments, **options))
-            return wire.reply(None)
+                value = await getattr(self._find(address), method)(*arguments, **options)
+            return pickle.dumps((None, value))
         except Exception as error:
-            return wire.failure(error)
+            return failure(error)
         finally:
             del self._scopes[number]
 
@@ -52,19 +125,16 @@ class NodeActor:
 
     async def offer(self, spec: SandboxSpec | None, will_upload: bool) -> Offer:
         """`will_upload` says that the spec's image is a path of the server's, which is yet to come."""
-        if spec is None or not isinstance(spec.image, str):
-            return Offer(await self._provider.obstacle(spec))
-        if will_upload:
+        offer = Offer(kills_for_memory=os.environ.get("RAY_memory_monitor_refresh_ms") != "0")  # noqa: SIM112
+        if spec and will_upload:
             obstacle = await self._provider.obstacle(spec.model_copy(update={"image": sys.executable}))
-            return Offer(obstacle and obstacle.replace(sys.executable, spec.image))
-        if obstacle := await self._provider.obstacle(spec):
-            return Offer(obstacle)
-        return Offer(
-            None, await self._provider.has_image(spec.image), await self._provider.image_id(spec.image)
-        )
-
-    async def kills_for_memory(self) -> bool:
-        return os.environ.get("RAY_memory_monitor_refresh_ms") != "0"  # noqa: SIM112
+            offer.obstacle = obstacle and obstacle.replace(sys.executable, str(spec.image))
+            return offer
+        offer.obstacle = await self._provider.obstacle(spec)
+        if spec and isinstance(spec.image, str) and not offer.obstacle:
+            offer.has_image = await self._provider.has_image(spec.image)
+            offer.image_id = await self._provider.image_id(spec.image)
+        return offer
 
     async def start(self, handle: str, spec: SandboxSpec) -> dict[str, Any]:
         try:
@@ -93,10 +163,10 @@ class NodeActor:
 
     async def clean(self, dry_run: bool) -> int:
         if not dry_run:
-            await reaper.reap_dead(self._provider)
+            await reap_dead(self._provider)
         count = await self._provider.clean(dry_run=dry_run)
         # A sandbox may be a view of an upload.
-        if not await reaper.has_sandboxes(self._provider):
+        if not await self._provider.list_handles():
             count += await anyio.to_thread.run_sync(self._uploads.clear, dry_run)
         return count
 
@@ -111,3 +181,53 @@ class NodeActor:
         if isinstance(target, ByteStream):
             return {}
         return {"workdir": target.workdir, "scratch": target.scratch, "entrypoint": target.entrypoint}
+
+
+def watched_provider() -> Provider:
+    """This node's own provider, whose sandboxes end with this process."""
+    provider = _provider()
+    _held.append(FileLock(_lock_path(provider.tenant.server), thread_local=False))
+    _held[-1].acquire()
+    # Nothing closes the other end but our exit.
+    ended, _ = os.pipe()
+    command = ["/bin/sh", "-c", _AFTER_STDIN, "sh", sys.executable, "-m", __name__, provider.tenant.server]
+    quiet = subprocess.DEVNULL
+    subprocess.run(command, stdin=ended, stdout=quiet, stderr=quiet, start_new_session=True, check=True)
+    os.close(ended)
+    return provider
+
+
+async def reap_dead(provider: Provider) -> None:
+    """Removes the sandboxes of every dead actor, also of one that went down with the machine."""
+    await provider.reap(lambda actor, _: is_held(_lock_path(actor)))
+
+
+def _home() -> Path:
+    return Path(os.environ.get("TASKBAY_HOME") or user_data_path("taskbay")).expanduser() / "ray-node"
+
+
+def _provider() -> Provider:
+    name = os.environ.get("TASKBAY_NODE_SANDBOX") or "auto"
+    provider = make_provider(name, Tenant(_home(), secrets.token_hex(6)))
+    if provider.is_remote or not provider.isolates:
+        raise InfraError(f"its TASKBAY_NODE_SANDBOX must be an isolated sandbox on the node, not {name!r}")
+    return provider
+
+
+def _lock_path(actor: str) -> Path:
+    return _home() / "hosts" / f"{actor}.lock"
+
+
+async def _reaper(actor: str) -> None:
+    """The program that runs after an actor, which Ray kills outright when its server or its node dies."""
+    _lock_path(actor).unlink(missing_ok=True)
+    provider = _provider()
+    for pause in _PAUSES:
+        await anyio.sleep(pause)
+        with suppress(TaskbayError, OSError):
+            await reap_dead(provider)
+    await provider.close()
+
+
+if __name__ == "__main__":
+    anyio.run(_reaper, sys.argv[1])

@@ -1,36 +1,40 @@
-"""The server's end of one node's actor."""
+"""The server's end of the nodes' actors, and of the sandboxes and streams that they hold."""
 
 import itertools
 import math
 import pickle
+import secrets
+import threading
 import time
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
 import anyio
+from anyio.abc import ByteStream
 
 from taskbay.model import InfraError, TaskbayError
-from taskbay.sandboxes.base import NodeLostError
-from taskbay.sandboxes.ray import wire
-from taskbay.sandboxes.ray.actor import NodeActor
-from taskbay.sandboxes.ray.connection import CONNECTION, last_line
-from taskbay.sandboxes.ray.wire import ACTOR, Address
+from taskbay.sandboxes.base import NodeLostError, Sandbox, SandboxLostError
+from taskbay.sandboxes.ray.actor import ACTOR, Address, NodeActor, outcome
+from taskbay.sandboxes.ray.cluster import CONNECTION, Machine, last_line
 
 # A stream that waits for data is a call too.
 MAX_CALLS = 50_000
 CANCEL_SECONDS = 60
+# The autoscaler removes no node that has an actor.
+IDLE_SECONDS = 60
+AVOID_SECONDS = 60
 
 
 class Node:
     """It belongs to no event loop. The actor is this process's, so Ray ends it when the process ends."""
 
-    def __init__(self, id: str, name: str) -> None:
+    def __init__(self, machine: Machine) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        self.id = id
-        self.name = name
+        self.name = machine.name
         self.loss: str | None = None
         """Why the actor is gone."""
         self.failed_at = -math.inf
@@ -39,7 +43,7 @@ class Node:
         self.last_used = time.monotonic()
         """When its actor started, or a sandbox last left it."""
         self._numbers = itertools.count()
-        here = NodeAffinitySchedulingStrategy(id, soft=False)
+        here = NodeAffinitySchedulingStrategy(machine.id, soft=False)
         self._actor = _actor_class().options(scheduling_strategy=here).remote(version("taskbay"))
 
     async def call(self, address: Address, method: str, *arguments: object, **options: object) -> Any:
@@ -64,7 +68,7 @@ class Node:
             message = await reply
         except Exception as error:
             raise self._failure(error) from error
-        return wire.outcome(message)
+        return outcome(message)
 
     async def release(self, address: Address) -> None:
         """Closes a sandbox or stream. What was on a lost node is its reaper's to remove."""
@@ -106,3 +110,144 @@ def _actor_class() -> Any:
 
     options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": MAX_CALLS, "enable_task_events": False}
     return ray.remote(**options)(NodeActor)
+
+
+class Actors:
+    def __init__(self) -> None:
+        self._nodes: dict[str, Node] = {}
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def using(self, machine: Machine) -> Iterator[Node]:
+        """Starts an actor there if there is none, and keeps it meanwhile."""
+        user = object()
+        with self._lock:
+            if not self._nodes:
+                threading.Thread(target=self._stop_idle, daemon=True).start()
+            if machine.id not in self._nodes or self._nodes[machine.id].loss:
+                self._nodes[machine.id] = Node(machine)
+            node = self._nodes[machine.id]
+            node.users.add(user)
+        try:
+            yield node
+        finally:
+            node.users.discard(user)
+
+    def running(self) -> list[Node]:
+        with self._lock:
+            return [node for node in self._nodes.values() if not node.loss]
+
+    def is_stopped(self, machine: Machine) -> bool:
+        """Whether its actor was stopped or lost."""
+        return machine.id in self._nodes and self._nodes[machine.id].loss is not None
+
+    def recently_failed(self) -> set[str]:
+        """The nodes whose actor has just failed. Ray takes a while to notice that one is dead."""
+        with self._lock:
+            since = time.monotonic() - AVOID_SECONDS
+            return {id for id, node in self._nodes.items() if node.failed_at > since}
+
+    def _stop_idle(self) -> None:
+        while True:
+            time.sleep(1)
+            with self._lock:
+                for node in self._nodes.values():
+                    if not node.users and time.monotonic() - node.last_used > IDLE_SECONDS:
+                        node.stop(f"the Ray node {node.name} was idle")
+
+
+ACTORS = Actors()
+
+
+def _forwarded(method: str, *, gives_stream: bool = False) -> Any:
+    """A method that runs on the node's own sandbox, with the same arguments."""
+
+    async def forward(self: "RaySandbox", *arguments: object, **options: object) -> Any:
+        if isinstance(env := options.get("env"), Mapping):
+            options["env"] = dict(env)  # Not every mapping can be pickled.
+        if not gives_stream:
+            return await self.node.call(self.address, method, *arguments, **options)
+        stream = RayStream(self.node, (*self.address, secrets.token_hex(8)))
+        try:
+            await self.node.call(ACTOR, "open", stream.address, method, *arguments, **options)
+        except anyio.get_cancelled_exc_class():
+            await stream.aclose()
+            raise
+        return stream
+
+    return forward
+
+
+class RaySandbox(Sandbox):
+    def __init__(
+        self, node: Node, address: Address, attributes: dict[str, Any], close: Callable[[], Awaitable[None]]
+    ) -> None:
+        self.node = node
+        self.address = address
+        self.handle = "/".join(address)
+        vars(self).update(attributes)
+        self._close = close
+
+    run = _forwarded("run")
+    read = _forwarded("read")
+    write = _forwarded("write")
+    upload = _forwarded("upload")
+    download = _forwarded("download")
+    spawn = _forwarded("spawn", gives_stream=True)
+    connect = _forwarded("connect", gives_stream=True)
+    kill_processes = _forwarded("kill_processes")
+    disk_space = _forwarded("disk_space")
+    written_bytes = _forwarded("written_bytes")
+    cpu_use = _forwarded("cpu_use")
+    set_network = _forwarded("set_network")
+
+    async def service(self, name: str) -> Sandbox:
+        address = (*self.address, name)
+        attributes = await self.node.call(ACTOR, "open", address, "service", name)
+        return RaySandbox(self.node, address, attributes, lambda: self.node.release(address))
+
+    async def close(self) -> None:
+        await self._close()
+
+
+class RayStream(ByteStream):
+    """It breaks when its sandbox is lost, as a stream of any other provider does."""
+
+    def __init__(self, node: Node, address: Address) -> None:
+        self.address = address
+        self._node = node
+        self._awaited: Any = None
+        self._arrived = b""
+        self._is_closed = False
+
+    async def receive(self, max_bytes: int = 65536) -> bytes:
+        if not self._arrived:
+            with self._usable():
+                # A cancelled call stays under way, so that the next one gets its data.
+                self._awaited = self._awaited or self._node.send(self.address, "receive", max_bytes)[1]
+                self._arrived = await self._node.receive(self._awaited)
+                self._awaited = None
+        data, self._arrived = self._arrived[:max_bytes], self._arrived[max_bytes:]
+        return data
+
+    async def send(self, item: bytes) -> None:
+        with self._usable():
+            await self._node.call(self.address, "send", item)
+
+    async def send_eof(self) -> None:
+        with self._usable():
+            await self._node.call(self.address, "send_eof")
+
+    async def aclose(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            await self._node.release(self.address)
+
+    @contextmanager
+    def _usable(self) -> Iterator[None]:
+        if self._is_closed:
+            raise anyio.ClosedResourceError
+        try:
+            yield
+        except SandboxLostError as error:
+            raise anyio.BrokenResourceError from error

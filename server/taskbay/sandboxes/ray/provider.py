@@ -13,20 +13,23 @@ from pathlib import Path
 import anyio
 
 from taskbay.model import InfraError, TaskbayError
-from taskbay.sandboxes.base import NodeLostError, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
-from taskbay.sandboxes.files import digest
+from taskbay.sandboxes.base import (
+    NodeLostError,
+    Progress,
+    Provider,
+    Sandbox,
+    SandboxLostError,
+    SandboxSpec,
+    Tenant,
+)
 from taskbay.sandboxes.ray import uploads
-from taskbay.sandboxes.ray.cluster import ACTORS, Machine, machines
-from taskbay.sandboxes.ray.connection import CONNECTION
-from taskbay.sandboxes.ray.node import Node
-from taskbay.sandboxes.ray.offers import OfferCache, Offers, nodes_with, offer
-from taskbay.sandboxes.ray.reservation import Demand, reserve
-from taskbay.sandboxes.ray.sandbox import RaySandbox
-from taskbay.sandboxes.ray.wire import ACTOR, PROVIDER, UPLOADS
+from taskbay.sandboxes.ray.actor import ACTOR, PROVIDER, UPLOADS
+from taskbay.sandboxes.ray.cluster import CONNECTION, Machine, machines
+from taskbay.sandboxes.ray.node import ACTORS, Node, RaySandbox
+from taskbay.sandboxes.ray.placement import Demand, OfferCache, Offers, nodes_with, offer, reserve
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[str], None]
 MAX_LOSSES = 3
 PROGRESS_SECONDS = 1
 
@@ -54,9 +57,10 @@ class RayProvider(Provider):
         super().__init__(tenant)
         self._offers = OfferCache()
         self._uploader = uploads.Uploader()
-        self._cached: defaultdict[str, set[str]] = defaultdict(set)
-        """The nodes on which we have left an image or a set-up."""
-        self._inspected: set[str] = set()
+        self._warned: set[str] = set()
+        # The nodes on which we have left an image, and an image's set-up in a workdir.
+        self._have_image: defaultdict[str, set[str]] = defaultdict(set)
+        self._have_setup: defaultdict[tuple[str | None, ...], set[str]] = defaultdict(set)
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
@@ -162,10 +166,11 @@ class RayProvider(Provider):
     def _preferred(self, spec: SandboxSpec, offers: Offers, excluded: set[str]) -> list[set[str]]:
         """Nodes that have the spec's set-up done, then those that have its image."""
         usable = offers.machines.keys() - excluded
-        image, setup = _keys(spec)
-        have_setup = self._cached[setup] & usable if spec.setup else set()
+        have_setup = (
+            self._have_setup[str(spec.image), spec.setup, spec.workdir] & usable if spec.setup else set()
+        )
         offered = {id for id, answer in offers.by_node.items() if answer.has_image}
-        have_image = (self._cached[image] | offered) & usable
+        have_image = (self._have_image[str(spec.image)] | offered) & usable
         return [nodes for nodes in (have_setup, have_image - have_setup) if nodes]
 
     async def _start_on(
@@ -182,9 +187,16 @@ class RayProvider(Provider):
         if not machine:
             raise NodeLostError("the Ray node that was chosen was lost at once")
         node = stack.enter_context(ACTORS.using(machine))
-        if id not in offers.by_node and (obstacle := (await offer(machine, spec)).obstacle):
-            raise _DeclinedError(obstacle)
-        await self._inspect(node)
+        answer = offers.by_node.get(id) or await offer(machine, spec)
+        if answer.obstacle:
+            raise _DeclinedError(answer.obstacle)
+        if answer.kills_for_memory and id not in self._warned:
+            self._warned.add(id)
+            log.warning(
+                "on the Ray node %s, an agent that fills the memory can void every episode: "
+                "start Ray there with RAY_memory_monitor_refresh_ms=0",
+                node.name,
+            )
         stack.callback(node.touch)
         stack.push_async_callback(node.release, (handle,))
         there = await self._uploader.upload(spec, node.name, partial(node.call, UPLOADS))
@@ -193,25 +205,10 @@ class RayProvider(Provider):
             attributes = await node.call(ACTOR, "start", handle, there)
         finally:
             relay.cancel()
-        for key in _keys(spec):
-            self._cached[key].add(id)
+        self._have_image[str(spec.image)].add(id)
+        self._have_setup[str(spec.image), spec.setup, spec.workdir].add(id)
         stack.callback(_SANDBOXES.pop, handle, None)
         return RaySandbox(node, (handle,), attributes, stack.pop_all().aclose)
-
-    async def _inspect(self, node: Node) -> None:
-        if node.id not in self._inspected:
-            self._inspected.add(node.id)
-            if await node.call(ACTOR, "kills_for_memory"):
-                log.warning(
-                    "on the Ray node %s, an agent that fills the memory can void every episode: "
-                    "start Ray there with RAY_memory_monitor_refresh_ms=0",
-                    node.name,
-                )
-
-
-def _keys(spec: SandboxSpec) -> tuple[str, str]:
-    """Names for the spec's image, and for that image once it is set up."""
-    return digest(str(spec.image)), digest(str(spec.image), spec.setup, spec.workdir)
 
 
 async def _relay_notes(node: Node, handle: str, progress: Progress) -> None:

@@ -15,7 +15,7 @@ from anyio.to_thread import run_sync
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build, SandboxSpec
-from taskbay.sandboxes.files import fingerprint, publish, remove_tree
+from taskbay.sandboxes.files import draft_folder, fingerprint, publish, remove_tree
 
 PIECE_BYTES = 8 * 2**20
 CallCache = Callable[..., Awaitable[Any]]
@@ -101,22 +101,18 @@ class UploadCache:
         return await run_sync(self._unpack, draft, key)
 
     def _unpack(self, draft: str, key: str) -> Path:
-        packed, unpacked = self._drafts.pop(draft), self._folder / draft
-        try:
+        with self._drafts.pop(draft) as packed, draft_folder(self._folder) as unpacked:
             packed.seek(0)
-            with tarfile.open(fileobj=packed) as archive:
-                # The server packed it, and an image needs its modes and absolute links as they are.
-                # Python before 3.11.4, such as Debian 12's, takes no `filter` argument.
-                archive.extraction_filter = lambda entry, _: entry
-                archive.extractall(unpacked)
-            name = next(unpacked.iterdir()).name
+            try:
+                with tarfile.open(fileobj=packed) as archive:
+                    # The server packed it, and an image needs its modes and absolute links as they are.
+                    # Python before 3.11.4, such as Debian 12's, takes no `filter` argument.
+                    archive.extraction_filter = lambda entry, _: entry
+                    archive.extractall(unpacked)
+            except tarfile.TarError as error:
+                raise InfraError(f"its copy arrived damaged: {error}") from error
             publish(unpacked, self._folder / key)
-        except tarfile.TarError as error:
-            raise InfraError(f"its copy arrived damaged: {error}") from error
-        finally:
-            remove_tree(unpacked)
-            packed.close()
-        return self._folder / key / name
+        return next((self._folder / key).iterdir())
 
     def clear(self, dry_run: bool) -> int:
         count = len(list(self._folder.glob("*")))

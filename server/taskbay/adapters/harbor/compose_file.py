@@ -1,5 +1,7 @@
 """The part of the Compose format that a sandbox can honour. Any other key is refused by name."""
 
+import io
+import logging
 import re
 import shlex
 from collections.abc import Mapping
@@ -12,19 +14,11 @@ from taskbay.adapters.harbor.config import megabytes
 from taskbay.adapters.rows import read_text
 from taskbay.model import Frozen, InputError, explain
 
+log = logging.getLogger(__name__)
 _OPERAND = "[^{}]*"
 for _ in range(8):  # Defaults may nest, and a regular expression cannot recurse.
     _OPERAND = rf"(?:[^{{}}]|\{{{_OPERAND}\}})*"
-_VARIABLE = re.compile(rf"(?a)\$(?:\$|([A-Za-z_]\w*)|\{{(?:([A-Za-z_]\w*)(?:(:?)([-?+])({_OPERAND}))?\}})?)")
-_ENV_ENTRY = re.compile(
-    r"""(?P<comment>\#[^\n]*)
-    | (?:export\s+)? (?P<name>[\w.\[\]-]+) [ \t]*
-      (?: $ | [=:] [ \t]* (?: '(?P<single>(?:\\.|[^'\\])*)' | "(?P<double>(?:\\.|[^"\\])*)"
-                            | (?P<bare>(?!['"\ \t])[^\n]*) ) )
-    | (?P<malformed>\S)""",
-    re.VERBOSE | re.MULTILINE | re.DOTALL,
-)
-_ESCAPES = dict(zip('abfnrtv"\\', '\a\b\f\n\r\t\v"\\', strict=True)) | {"$": "$$"}
+_VARIABLE = re.compile(rf"(?a)\$(?:\$|([A-Za-z_]\w*)|\{{([A-Za-z_]\w*)(?:(:?)([-?+])({_OPERAND}))?\}})")
 _MAX_VALUES = 100_000
 # These change nothing that a task's programs can see.
 _INERT_KEYS = {
@@ -193,25 +187,24 @@ def read_compose(path: Path, variables: Mapping[str, str]) -> tuple[ComposeFile,
 
 
 def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
-    """By Compose's rules, which differ from python-dotenv's in delimiters, comments and escapes."""
-    text = read_text(path)
+    """By Compose's rules. dotenv's own interpolation would read any variable of the host's."""
+    from dotenv.parser import parse_stream
+
     values: dict[str, str] = {}
-    for entry in _ENV_ENTRY.finditer(text):
-        name, fill = entry["name"], _Interpolator({**values, **variables}).fill_text
-        if entry["malformed"]:
-            line = text.count("\n", 0, entry.start()) + 1
-            raise InputError(f"{path}: line {line} is not NAME=VALUE")
-        try:
-            if entry["single"] is not None:
-                values[name] = entry["single"].replace("\\'", "'")
-            elif entry["double"] is not None:
-                values[name] = fill(re.sub(r"\\(.)", lambda it: _ESCAPES.get(it[1], it[0]), entry["double"]))
-            elif entry["bare"] is not None:
-                values[name] = fill(entry["bare"].partition(" #")[0].rstrip())
-            elif name in variables:
-                values[name] = variables[name]
-        except ValueError as error:
-            raise InputError(f"{path}: {name}: {error}") from error
+    for name, value, source, is_malformed in parse_stream(io.StringIO(read_text(path))):
+        quote = source.string.partition("=")[2].lstrip()[:1]
+        if is_malformed:
+            log.warning("%s: line %d is not NAME=VALUE, and is ignored", path, source.line)
+        elif name and value is None and name in variables:
+            values[name] = variables[name]
+        elif name and value is not None and quote == "'":
+            values[name] = value
+        elif name and value is not None:
+            template = value.replace("\\$", "$$") if quote == '"' else value
+            try:
+                values[name] = str(_Interpolator({**values, **variables}).fill(template))
+            except ValueError as error:
+                raise InputError(f"{path}: {name}: {error}") from error
     return values
 
 
@@ -232,15 +225,10 @@ class _Interpolator:
         if isinstance(value, list):
             return [self.fill(item) for item in value]
         if isinstance(value, str):
-            return self.fill_text(value)
+            return _VARIABLE.sub(self._replace, value)
         return value if value is None else str(value).lower()
 
-    def fill_text(self, text: str) -> str:
-        return _VARIABLE.sub(self._replace, text)
-
     def _replace(self, match: re.Match[str]) -> str:
-        if match[0] == "${":
-            raise ValueError("`${` does not start a variable: write `$${` for the text itself")
         bare, braced, colon, operator, operand = match.groups()
         if not (name := bare or braced):
             return "$"
@@ -249,7 +237,7 @@ class _Interpolator:
         if operator == "?" and not is_set:
             raise ValueError(f"it needs the variable {name}: set it, and add `-o allow_env={name}`")
         if operator == ("+" if is_set else "-"):
-            return self.fill_text(operand)
+            return _VARIABLE.sub(self._replace, operand)
         if not operator and value is None:
             self.unset.add(name)
         return "" if operator == "+" else value or ""

@@ -1,6 +1,7 @@
 """The verifier's rules, on logs and paths alone."""
 
 import json
+import os
 import re
 import signal
 import subprocess
@@ -174,6 +175,10 @@ def test_a_parser_process_is_kept_and_replaced_when_it_dies_or_hangs(monkeypatch
     assert not read_results(task, log.replace("PASSED", "FAILED", 1), "").resolved
     assert upstream._idle["swebench"][-1]._process is first
     first.kill()
+    assert read_results(task, log, "").resolved
+    reaped = upstream._idle["swebench"][-1]._process.pid
+    os.kill(reaped, signal.SIGKILL)
+    os.waitpid(reaped, 0)  # As an exported verifier does, which hides how it ended.
     assert read_results(task, log, "").resolved
     upstream._idle["swebench"][-1]._process.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch, pytest.raises(GradingError, match="took over"):

@@ -5,13 +5,12 @@ Their parsers' patterns can take hours on a hostile log, and importing them sets
 
 import atexit
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from taskbay.grading.faults import Fault, GradingError
 from taskbay_tools.child import command
-from taskbay_tools.parent import Child, ChildError, ChildKilledError, ChildTimeoutError
+from taskbay_tools.parent import Child, ChildError, ChildTimeoutError
 
 _TIMEOUT_SECONDS = 120
 _MOST_IDLE = 2
@@ -39,8 +38,12 @@ def ask(question: str, **arguments: Any) -> Any:
 def _reply(question: str, arguments: dict[str, Any]) -> Any:
     idle = _idle.get(question.partition("_")[0])
     if idle:
-        with suppress(IndexError, ChildKilledError):  # Another thread took it, or it was killed while idle.
+        try:
             return _ask_and_keep(idle.pop(), (question, arguments), idle)
+        except ChildTimeoutError:
+            raise
+        except (IndexError, ChildError):
+            pass  # Another thread took it, or it ended while idle. An exported verifier even reaps it.
     return _ask_and_keep(Child(command(_PROGRAM)), (question, arguments), idle)
 
 

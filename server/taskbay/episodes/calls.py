@@ -26,10 +26,6 @@ MAX_RECORDED_BYTES = 256 * 2**20
 _MAX_NAME_CHARACTERS = 256
 
 
-class Recording:
-    result: str | None = None
-
-
 class Calls:
     def __init__(self, episode: str, store: Store | None) -> None:
         """With no `store`, nothing is recorded."""
@@ -63,34 +59,35 @@ class Calls:
             with self.recording(tool, arguments) as step:
                 with scope:
                     step.result = await self._perform(tool, arguments, on_loss)
-                if step.result is None:
-                    raise ToolError("the episode ended while this call was running")
-                return step.result
+                    return step.result
+                raise ToolError("the episode ended while this call was running")
         finally:
             self._running.pop(scope).set()
             self.touch()
 
     @contextmanager
-    def recording(self, tool: str, arguments: Mapping[str, Any]) -> Iterator[Recording]:
+    def recording(self, tool: str, arguments: Mapping[str, Any]) -> Iterator[Step]:
+        """The block sets the step's `result`."""
         self.count += 1
-        number, started, step, failure = self.count, time.time(), Recording(), "Error: the call was cut short"
+        step = Step.model_construct(
+            number=self.count,
+            tool=tool[:_MAX_NAME_CHARACTERS],
+            arguments={} if excess(dict(arguments)) else dict(arguments),
+            result="Error: the call was cut short",
+            is_error=True,
+            started=time.time(),
+            seconds=0,
+        )
         try:
             yield step
+            step.is_error = False
         except ToolError as error:
-            failure = str(error)
+            step.result = str(error)
             raise
         finally:
+            step.seconds = time.time() - step.started
             if self._store:
-                record = Step.model_construct(
-                    number=number,
-                    tool=tool[:_MAX_NAME_CHARACTERS],
-                    arguments={} if excess(dict(arguments)) else dict(arguments),
-                    result=failure if step.result is None else step.result,
-                    is_error=step.result is None,
-                    started=started,
-                    seconds=time.time() - started,
-                )
-                self._record(self._store, record)
+                self._record(self._store, step)
 
     def _record(self, store: Store, step: Step) -> None:
         why_not = None

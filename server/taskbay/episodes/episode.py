@@ -11,8 +11,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -192,13 +191,24 @@ class Episode:
         return self._ending
 
     async def _hand_in(self, session: Session, ending: Ending) -> Submission | NextStep | None:
-        collected = None
-        async with _outlasting_a_stop():
-            await self._calls.stop(ending.grace_seconds)
-            with exits_as_errors():
+        """A server that is being stopped cancels this only after `_STOPPING_SECONDS`."""
+        shield, collected = anyio.CancelScope(shield=True), None
+
+        async def watch_for_a_stop() -> None:
+            try:
+                await anyio.sleep_forever()
+            finally:
+                shield.deadline = anyio.current_time() + _STOPPING_SECONDS
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(watch_for_a_stop)
+            with shield, exits_as_errors():
+                await self._calls.stop(ending.grace_seconds)
                 collected = await self._collect(session, ending)
-            if isinstance(collected, Submission):
-                await self._save(collected)
+                if isinstance(collected, Submission):
+                    await self._save(collected)
+            group.cancel_scope.cancel()
+        await anyio.lowlevel.checkpoint_if_cancelled()
         return collected
 
     async def _collect(self, session: Session, ending: Ending) -> Submission | NextStep | None:
@@ -413,22 +423,3 @@ def _result(outcome: Outcome | None, ending: Ending | None) -> dict[str, object]
         info = {"raw_reward": None, **outcome.info}
         fields = {"status": status, "reward": outcome.reward, "reason": outcome.reason, "info": info}
     return dict(json.loads(strict_json(fields)))
-
-
-@asynccontextmanager
-async def _outlasting_a_stop() -> AsyncIterator[None]:
-    """A cancellation from outside reaches the block only after `_STOPPING_SECONDS`."""
-    shield = anyio.CancelScope(shield=True)
-
-    async def watch() -> None:
-        try:
-            await anyio.sleep_forever()
-        finally:
-            shield.deadline = anyio.current_time() + _STOPPING_SECONDS
-
-    async with anyio.create_task_group() as group:
-        group.start_soon(watch)
-        with shield:
-            yield
-        group.cancel_scope.cancel()
-    await anyio.lowlevel.checkpoint_if_cancelled()

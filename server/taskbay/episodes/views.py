@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from pydantic import BaseModel
+
 from taskbay.model import Frozen, HasTools, JsonObject, Limits, System
 
 Status = Literal["starting", "running", "grading", "scored", "unscored", "abandoned"]
@@ -44,7 +46,7 @@ class EpisodeView(EpisodeSummary, HasTools):
     answer: str | None = None
 
 
-class Step(Frozen):
+class Step(BaseModel, defer_build=True, extra="forbid", hide_input_in_errors=True):
     number: int
     tool: str
     arguments: JsonObject

@@ -50,6 +50,20 @@ async def test_no_verb_ends_the_server(tmp_path, monkeypatch, verb, mishap):
         assert (await bay.grade("t0", "42")).reward == 1
 
 
+@pytest.mark.parametrize(
+    ("verb", "mishap", "reason"),
+    [
+        ("key", lambda *_: sys.exit("the gold"), "internal error"),
+        ("submission", lambda *_: None, "gave NoneType from `submission`"),
+    ],
+)
+async def test_nor_does_a_plain_method(tmp_path, monkeypatch, verb, mishap, reason):
+    monkeypatch.setattr(Toy, verb, mishap)
+    async with Bay.open(write_toy(tmp_path), format=Toy) as bay:
+        view = await bay.grade("t0", "42")
+    assert view.status == "unscored" and reason in view.reason
+
+
 async def test_nor_does_a_tool_or_a_close_which_cost_no_reward_either(tmp_path, monkeypatch):
     monkeypatch.setattr(ToySession, "call_system", exits)
     monkeypatch.setattr(ToySession, "close", exits)

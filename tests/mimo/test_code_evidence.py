@@ -26,7 +26,7 @@ GO_FAILING, GO_OK = "--- FAIL: TestA (0.00s)\nFAIL\tpkg\t0.1s\n", "ok  \tpkg\t0.
     ],
 )
 def test_each_runners_counts_are_read(log):
-    tally = Tally.of(log)
+    tally = Tally(log)
     assert (tally.passed, tally.failed, tally.skipped) == (3, 1, 2)
 
 
@@ -55,15 +55,15 @@ def test_each_runners_counts_are_read(log):
     ],
 )
 def test_which_runs_that_exit_with_0_are_passes(script, untouched, log, diff, passes):
-    run = Tally.of(log)
-    is_refused = is_doubtful(run, diff) and objection(run, diff, Baseline.of(untouched, script))
+    run = Tally(log)
+    is_refused = is_doubtful(run, diff) and objection(run, diff, Baseline(untouched, script))
     assert (not is_refused) is passes
 
 
 def test_a_clean_pass_needs_no_second_run():
-    assert not is_doubtful(Tally.of("3 passed in 0.1s"), FIX)
+    assert not is_doubtful(Tally("3 passed in 0.1s"), FIX)
 
 
 @given(st.lists(st.sampled_from(["Ran ", "9" * 5000, "0", " tests in ", " passed", "OK", "Tests: ", "\n"])))
 def test_no_output_can_void_the_episode(parts):
-    assert Tally.of("".join(parts)).passed >= 0
+    assert Tally("".join(parts)).passed >= 0

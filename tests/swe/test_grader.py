@@ -1,14 +1,13 @@
 """What one run makes of sandboxes that fail. The shells are scripted, as a real one cannot fail on cue."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 
-from taskbay.adapters.swe.verifier.grader import SweTests, needs_install
-from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.adapters.swe.verifier.results import Expected
+from taskbay.adapters.swe.verifier.suite import Suite, needs_install
 from taskbay.grading.faults import Fault, GradingError
-from taskbay.grading.patches.attempt import Attempt, Comparison
-from taskbay.grading.patches.patching import Patch
+from taskbay.grading.patches.attempt import Attempt, Comparison, Patch
 
 SUITE = Suite(
     command="run-the-tests",
@@ -30,11 +29,14 @@ class ScriptedShell:
     log: str = ""
     code: int = 0
     error: Fault | None = None
+    hangs: bool = False
     store = tmp = "unused"
 
     async def run(self, command, timeout, what):
         if self.error:
             raise GradingError("it failed", self.error)
+        if self.hangs and SUITE.command in command:
+            raise GradingError("the tests did not finish", Fault.TIMED_OUT)
         return (self.code, self.log) if SUITE.command in command else (0, "")
 
     async def read(self, path):
@@ -44,13 +46,13 @@ class ScriptedShell:
         pass
 
 
-async def grade(*shells, comparison=None):
+async def grade(*shells, comparison=None, suite=SUITE):
     unused = list(shells)
 
     async def fresh():
         return unused.pop(0)
 
-    run = await Attempt(fresh, comparison or Comparison()).grade(SweTests(SUITE), Patch(b"fix"))
+    run = await Attempt(fresh, comparison or Comparison()).grade(suite, Patch(b"fix"))
     assert not unused
     return run
 
@@ -81,6 +83,24 @@ async def test_a_doubtful_pass_is_compared_with_a_gold_run_that_worked(gold, rew
     later = await grade(doubtful, comparison=comparison)
     assert (first.reward, later.reward, later.info["raw_reward"]) == (reward, reward, 1)
     assert "test_seconds" in later.info
+
+
+@pytest.mark.parametrize(
+    ("untouched", "fault"),
+    [
+        (ScriptedShell("ImportError", 2), Fault.WRONG_ANSWER),
+        (ScriptedShell(hangs=True), Fault.WRONG_ANSWER),
+        (ScriptedShell("", 137), Fault.MACHINERY),
+        (ScriptedShell("No space left on device", 1), Fault.MACHINERY),
+        (ScriptedShell(error=Fault.NO_VERDICT), Fault.MACHINERY),
+    ],
+)
+async def test_with_no_gold_tests_that_need_the_fix_to_run_excuse_no_doubt(untouched, fault):
+    doubtful = ScriptedShell(DOUBTFUL_PASS)
+    task = {"comparison": Comparison(), "suite": replace(SUITE, gold=None)}
+    assert (await grade(doubtful, untouched, **task)).fault is fault
+    # Such a run is not remembered, as it may have been a bad moment.
+    assert (await grade(doubtful, ScriptedShell("XFAIL kept", 1), **task)).reward == 1
 
 
 @pytest.mark.parametrize(

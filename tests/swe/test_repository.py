@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from taskbay import Bay
+from taskbay.grading.patches.attempt import Patch, apply
 from taskbay.grading.patches.diffs import touched_paths
-from taskbay.grading.patches.patching import Patch, apply
 from taskbay.grading.patches.repository import Repository, setup_script
 from taskbay.grading.patches.steering import Guard
 from taskbay.model import InfraError

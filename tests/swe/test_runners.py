@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskbay.adapters.swe.runners import _PARSERS, parser_for, strip_timing
+from taskbay.adapters.swe.runners import PARSERS, strip_timing
 
 P, F, E, S = "PASSED", "FAILED", "ERROR", "SKIPPED"
 MOCHA = "  cart\n    ✔ adds (53ms)\n    1) pays (card)\n    - ships\n    ✔ ships\n\n  1) refunds:\n"
@@ -79,15 +79,15 @@ EXAMPLES = {
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_names_are_spelled_as_in_the_rows(name):
     log, expected = EXAMPLES[name]
-    assert parser_for(name)(log) == expected
+    assert PARSERS[name](log) == expected
 
 
 def test_another_runner_has_no_parser():
-    assert parser_for("parse_log_julia") is None
+    assert "parse_log_julia" not in PARSERS
 
 
 def test_a_class_that_started_and_never_finished_has_not_passed():
-    assert parser_for("parse_java_mvn")("[INFO] Running x.GoodTest\n") == {}
+    assert PARSERS["parse_java_mvn"]("[INFO] Running x.GoodTest\n") == {}
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_long_lines_finish(filler):
     """Any quadratic pattern would outlast the suite's time limit on these."""
     starts = ("✓ a", "✔ a", "1) a", "--- PASS: a", "PASSED a", "[INFO] a", "[ERROR] a", "<testcase a")
     lines = [f"{start}{filler * (150_000 // len(filler))}x" for start in starts]
-    for parser in set(_PARSERS.values()):
+    for parser in set(PARSERS.values()):
         assert all(strip_timing(name) for name in parser("\n".join(lines)))
 
 
@@ -111,5 +111,5 @@ def test_long_lines_finish(filler):
 @given(st.lists(st.sampled_from([log for log, _ in EXAMPLES.values()]) | st.text(), max_size=4), st.data())
 def test_any_log_gives_known_statuses(pieces, data):
     log = "".join(piece[data.draw(st.integers(0, len(piece))) :] for piece in pieces) + "\udcff"
-    for parser in set(_PARSERS.values()):
+    for parser in set(PARSERS.values()):
         assert set(parser(log).values()) <= {P, F, E, S, "XFAIL"}

@@ -17,8 +17,7 @@ from taskbay.adapters.swe.options import SweOptions
 from taskbay.adapters.swe.records import read_record
 from taskbay.adapters.swe.verifier import upstream
 from taskbay.adapters.swe.verifier.reports import Report
-from taskbay.adapters.swe.verifier.results import read_results
-from taskbay.adapters.swe.verifier.suite import Expected
+from taskbay.adapters.swe.verifier.results import Expected, read_results
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.patches.diffs import added_paths, applicable, touched_paths
 from taskbay.grading.patches.steering import Guard

@@ -1,29 +1,18 @@
 """What every exporter shares: writing one task as a Harbor folder."""
 
-import json
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from shlex import quote
-from types import ModuleType
 from typing import Any
 
-from taskbay.grading.patches.repository import PATCH
-from taskbay.grading.patches.shell import GIT_TIMEOUT_SECONDS, STORE, script
 from taskbay.model import InputError, Task
 from taskbay.sandboxes.base import SandboxSpec
 
 Files = Mapping[str, str | bytes | Path]
 """By relative path: text, bytes, or a file or folder to copy. Names that end in `.sh` become executable."""
 
-PATCH_VERIFIER_LINES = ("COPY test.sh suite.json /tests/", "COPY taskbay /tests/taskbay")
-"""The end of a Dockerfile beside the files of `patch_verifier`."""
-
-_ARTIFACT = f"/logs/artifacts/{PATCH}"
-_CAPTURED = "/tmp/taskbay-git"
-_MOST_RUNS = 6  # Three tries of a patch, each with a run to compare it with.
 _LINKED_BYTES = 64 * 1024
 _copies: dict[tuple[object, ...], tuple[Path, tuple[int, ...]]] = {}
 
@@ -68,76 +57,6 @@ def harbor_environment(spec: SandboxSpec) -> dict[str, Any]:
         "memory_mb": spec.memory_mb,
         "network_mode": "public" if spec.network == "public" else "no-network",
     }
-
-
-def separate_verifier(
-    spec: SandboxSpec, *, artifact: str, collect: str, collect_seconds: float, test_seconds: float
-) -> dict[str, Any]:
-    """The `config` of a task that is graded in a second container like `spec`.
-
-    That one gets only the file `artifact`, which the command `collect` writes in the agent's.
-    """
-    environment = {**harbor_environment(spec), "build_timeout_sec": 3600}
-    return {
-        "artifacts": [artifact],
-        "environment": environment,
-        "verifier": {
-            "environment_mode": "separate",
-            "environment": environment,
-            "timeout_sec": test_seconds,
-            "collect": [{"command": collect, "timeout_sec": collect_seconds}],
-        },
-    }
-
-
-def patch_config(spec: SandboxSpec, test_seconds: float, wanted: Sequence[str] = ()) -> dict[str, Any]:
-    """For a task whose verifier gets only the agent's patch. `wanted` is as in `Repository.capture`."""
-    collect = [
-        f"mkdir -p {Path(_ARTIFACT).parent} && rm -rf {_ARTIFACT} {_CAPTURED}",
-        f"cd {quote(str(spec.workdir))} || exit",
-        script("store", "capture", arguments=wanted, store=STORE, tmp=_CAPTURED),
-        f"mv {_CAPTURED}/{PATCH} {_ARTIFACT}",
-    ]
-    return separate_verifier(
-        spec,
-        artifact=_ARTIFACT,
-        collect="\n".join(collect),
-        collect_seconds=GIT_TIMEOUT_SECONDS,
-        test_seconds=_MOST_RUNS * (test_seconds + GIT_TIMEOUT_SECONDS),
-    )
-
-
-def patch_verifier(grader: ModuleType, suite: Mapping[str, Any], *sources: str) -> Files:
-    """The `tests` of such a task. `sources` are the files and folders of taskbay that `grader` needs."""
-    sources += ("grading/faults.py", "grading/procedure.py", "grading/patches")
-    return {
-        "test.sh": f"#!/bin/sh\n{script('harbor', grader=grader.__name__, patch=_ARTIFACT)}\n",
-        "suite.json": json.dumps(suite, indent=1),
-        "taskbay/__init__.py": "",
-        **{f"taskbay/{name}": Path(__file__).parents[1] / name for name in sources},
-    }
-
-
-def build_files(spec: SandboxSpec, *, start: Sequence[str] = (), end: Sequence[str] = ()) -> Files:
-    """A build context that runs the set-up script of `spec` and sets its variables.
-
-    `start` and `end` are a Dockerfile's first and last lines. By default it starts from the image of `spec`.
-    """
-    # On one line, as each line of a Dockerfile costs a container.
-    variables = " ".join(f"{name}={_literal(value)}" for name, value in spec.env.items())
-    lines = [
-        *(start or [f"FROM {spec.image}", "USER root"]),
-        f"WORKDIR {spec.workdir}",
-        "COPY setup.sh /taskbay-setup.sh",
-        'RUN "$(command -v bash || echo sh)" /taskbay-setup.sh && rm /taskbay-setup.sh',
-        *([f"ENV {variables}"] if variables else []),
-        *end,
-    ]
-    return {"setup.sh": f"{spec.setup}\n", "Dockerfile": "\n".join(lines) + "\n"}
-
-
-def _literal(value: str) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("$", "\\$")
 
 
 def _settings(task: Task, config: Mapping[str, Any]) -> dict[str, Any]:

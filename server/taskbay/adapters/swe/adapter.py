@@ -5,23 +5,24 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 import anyio
 
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, Session, Source
-from taskbay.adapters.patch_session import PatchSession
+from taskbay.adapters.export import Files
+from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
 from taskbay.adapters.rows import RowFile, peek_rows, read_rows, require_same_row
 from taskbay.adapters.swe import sources, wording
-from taskbay.adapters.swe.export import export_task, gold_command
-from taskbay.adapters.swe.families import FAMILIES
 from taskbay.adapters.swe.families.base import Instance
 from taskbay.adapters.swe.options import SweOptions
 from taskbay.adapters.swe.predictions import read_predictions
-from taskbay.adapters.swe.records import Record, is_swe, read_record
-from taskbay.adapters.swe.verifier.grader import SweTests
-from taskbay.adapters.swe.verifier.results import read_results
+from taskbay.adapters.swe.records import FAMILIES, Record, is_swe, read_record
+from taskbay.adapters.swe.verifier import upstream
+from taskbay.adapters.swe.verifier.results import is_upstream, read_results
 from taskbay.adapters.swe.verifier.suite import Suite
+from taskbay.extras import missing_extra
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.patches import repository
 from taskbay.grading.patches.diffs import added_paths, applicable
@@ -102,7 +103,8 @@ class SweAdapter(Adapter[SweKey]):
         return SweKey(instance=instance, suite=suite)
 
     def grading(self, task: Task) -> str:
-        return wording.grading(FAMILIES[task.facets["family"][0]], self.options.test_timeout_seconds)
+        family, timeout = FAMILIES[task.facets["family"][0]], self.options.test_timeout_seconds
+        return wording.GRADING.format(family=family, rule=family.rule(), timeout=timeout)
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
         instance = await anyio.to_thread.run_sync(self._instance, task)
@@ -122,7 +124,7 @@ class SweAdapter(Adapter[SweKey]):
     async def grade(self, task: Task, key: SweKey, submission: Submission, lease: Lease) -> Outcome:
         spec = self._spec(task, key.instance, grading=True)
         digest = self.key_digest(task, key)
-        return await self._grader.grade(SweTests(key.suite), digest, submission, lease, spec)
+        return await self._grader.grade(key.suite, digest, submission, lease, spec)
 
     async def solve(self, task: Task, key: SweKey, player: Player) -> None:
         if not key.suite.gold or not (sandbox := player.session.sandbox):
@@ -130,7 +132,7 @@ class SweAdapter(Adapter[SweKey]):
         path = f"{sandbox.scratch}/gold.diff"
         await sandbox.write(path, applicable(key.suite.gold.encode()))
         # Not through `bash`, whose time limit is too short for a busy machine.
-        command = f"{{ {gold_command(key.suite, path)}; }} || exit $(($? > 128 ? 2 : 1))"
+        command = f"{{ {_gold_command(key.suite, path)}; }} || exit $(($? > 128 ? 2 : 1))"
         try:
             await run_chore(repository.Repository(sandbox), command, "applying the gold patch", rejection=1)
         except GradingError as error:
@@ -163,8 +165,22 @@ class SweAdapter(Adapter[SweKey]):
         return Scored(reward=results.resolved, reason=results.shortfall, info=results.info)
 
     def export(self, task: Task, key: SweKey, folder: Path) -> None:
-        working, grading = self._spec(task, key.instance), self._spec(task, key.instance, grading=True)
-        export_task(folder, task, key.suite, working, grading, self.options.export_image)
+        suite = key.suite
+        solution: Files = {}
+        if suite.gold:
+            command = _gold_command(suite, "/solution/gold.diff")
+            solution = {"gold.diff": applicable(suite.gold.encode()), "solve.sh": f"#!/bin/sh\n{command}\n"}
+        export_patch_task(
+            folder,
+            task,
+            suite,
+            working=self._spec(task, key.instance),
+            grading=self._spec(task, key.instance, grading=True),
+            sources=_verifier_sources(task, suite),
+            solution=solution,
+            wanted=added_paths(suite.gold or ""),
+            base_image=self.options.export_image,
+        )
 
     def _files(self) -> list[Path]:
         path, options = self.source.path, self.options
@@ -184,7 +200,7 @@ class SweAdapter(Adapter[SweKey]):
             id=instance.instance_id,
             title=wording.title(statement) or instance.instance_id,
             brief=statement,
-            prompt=record.prompt or wording.prompt(instance.repo, statement),
+            prompt=record.prompt or wording.PROMPT.format(repo=instance.repo, statement=statement.strip()),
             system_prompt=record.system_prompt,
             tools=SANDBOX_TOOLS,
             facets={name: (value,) for name, value in facets.items() if value},
@@ -239,7 +255,28 @@ def _holds_tasks(file: Path) -> bool:
 
 
 def _obstacle(instance: Instance) -> str | None:
+    if remedy := missing_extra("swe", *instance.packages):
+        return f"grading {instance.benchmark} {remedy}"
     try:
         return instance.package_obstacle()
     except GradingError as error:
         return str(error)
+
+
+def _gold_command(suite: Suite, path: str) -> str:
+    """A shell command that applies the gold patch at `path` to the work tree."""
+    reverse = " --reverse" if suite.gold_reversed else ""
+    apply = f"git --git-dir=.git apply --whitespace=nowarn{reverse} {quote(path)}"
+    return f"{apply} || {apply} --recount --ignore-space-change"
+
+
+def _verifier_sources(task: Task, suite: Suite) -> Files:
+    """Our code, and the benchmark's own parser if the suite uses it."""
+    files = dict(own_sources("adapters/swe/runners", "adapters/swe/verifier"))
+    if is_upstream(suite.parser):
+        try:
+            paths = upstream.ask("sources", parser=suite.parser, arguments=suite.parser_input)
+        except GradingError as error:
+            raise InputError(f"cannot export {task.ref}: {error}") from error
+        files |= {f"taskbay/adapters/swe/verifier/vendor/{name}": Path(path) for name, path in paths.items()}
+    return files

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from taskbay.adapters.base import Options
-from taskbay.adapters.swe.families import FAMILIES
+from taskbay.adapters.swe.records import FAMILIES
 from taskbay.model import suggest
 from taskbay.sandboxes.base import Network
 

@@ -1,4 +1,4 @@
-"""From a row as published, bare or in either verl envelope, to one shape."""
+"""From a row as published, bare or in either verl envelope, to an instance of its family."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,10 +6,38 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from taskbay.adapters.swe.families import FAMILIES, Family, family_of
 from taskbay.adapters.swe.families.base import Instance
+from taskbay.adapters.swe.families.bench import Bench, Multilingual, Rebench, RebenchV2
+from taskbay.adapters.swe.families.multiswe import MultiSwe
+from taskbay.adapters.swe.families.r2e import R2e
+from taskbay.adapters.swe.families.scripted import Custom, Lego, OpenSwe, ScaleSwe
+from taskbay.adapters.swe.families.smith import Smith
 from taskbay.model import InputError, suggest
 
+Family = type[Instance]
+
+# The first entry whose fields a row has all of.
+_MARKS: tuple[tuple[set[str], Family], ...] = (
+    ({"expected_output_json"}, R2e),
+    ({"org", "number", "f2p_tests"}, MultiSwe),
+    ({"pre_commands", "image_url"}, ScaleSwe),
+    ({"eval_script", "image_name"}, OpenSwe),
+    ({"test_cmd", "image"}, Custom),
+    ({"test_cmd", "image_name"}, Lego),
+    ({"install_config", "language"}, RebenchV2),
+    ({"install_config"}, Rebench),
+    ({"test_cmd", "log_parser"}, Rebench),
+    ({"instance_id", "test_patch"}, Bench),
+    ({"instance_id", "image_name"}, Smith),
+)
+FAMILIES: Mapping[str, Family] = {
+    **{family.family: family for _, family in _MARKS},
+    Multilingual.family: Multilingual,
+    # As the verifiers library spells them.
+    "swebench": Bench,
+    "multilingual": Multilingual,
+    **{f"swesmith-{language}": Smith for language in ("py", "go", "java", "js", "ts", "rs", "cpp", "php")},
+}
 _SELECTORS = ("swe_bench", "swe_rebench")
 _TOOLS = "extra_info.tools_kwargs"
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
@@ -27,17 +55,23 @@ def is_swe(row: Mapping[str, Any]) -> bool:
     if _is_envelope(row):
         tools = row["extra_info"]["tools_kwargs"]
         return not isinstance(tools, dict) or not tools.keys().isdisjoint({"task", "reward"})
-    return family_of(_present(row)) is not None
+    return _family_of(row) is not None
 
 
 def read_record(row: Mapping[str, Any], chosen: Family | None = None) -> Record:
     """Raises `InputError`, which names the field and quotes no secret."""
     if _is_envelope(row):
         return _unwrap(row, chosen)
-    if not (family := chosen or family_of(_present(row))):
+    if not (family := chosen or _family_of(row)):
         raise InputError("its fields fit no SWE family: set the option task_type to see what it lacks")
     instance = _validate(family, row)
     return Record(instance, instance.image())
+
+
+def _family_of(row: Mapping[str, Any]) -> Family | None:
+    fields = _present(row).keys()
+    family = next((family for marks, family in _MARKS if marks <= fields), None)
+    return Multilingual if family is Bench and row.get("repo") in Multilingual.repos else family
 
 
 def _is_envelope(row: Mapping[str, Any]) -> bool:

@@ -2,14 +2,12 @@
 
 import re
 
-from taskbay.adapters.swe.families import Family
-
 REWARD_DESIGN = (
     "1 if the hidden tests end as they do with the real fix, else 0. "
     "The agent's patch is tested in a fresh sandbox, less its changes to tests and test configuration."
 )
 
-_PROMPT = """\
+PROMPT = """\
 Resolve the issue below in the repository {repo}, which is your working directory.
 
 <issue>
@@ -20,15 +18,15 @@ Change the source code. When you submit, your changes to the repository are chec
 fresh copy of this environment. Changes to tests and test configuration do not count.\
 """
 
-_GRADING = """\
-# Graded by hidden tests, as in {benchmark}
+GRADING = """\
+# Graded by hidden tests, as in {family.benchmark}
 
 The reward is 1 or 0. {rule}
 
 1. On `submit`, every change in the repository is saved as a patch, whether it was committed or not.
 2. The patch is applied in a fresh sandbox. Changes to tests, to the test runner and to its configuration \
 are left out, unless the real fix touches that file.
-3. The hidden tests are put in place and run {runs}. The time limit is {timeout:g} s.
+3. The hidden tests are put in place and run {family.runs}. The time limit is {timeout:g} s.
 4. A pass counts only if the runner's JUnit report, where there is one, agrees. A skip or an expected \
 failure counts only if the real fix gets the same.
 
@@ -39,10 +37,6 @@ Withheld: the real fix, the hidden tests and their names.
 """
 
 
-def prompt(repo: str, statement: str) -> str:
-    return _PROMPT.format(repo=repo, statement=statement.strip())
-
-
 def title(statement: str) -> str:
     """The first line that says something, less the markup that some families put around it."""
     lines = (
@@ -51,7 +45,3 @@ def title(statement: str) -> str:
     )
     first = next(filter(None, map(str.strip, lines)), "")
     return first if len(first) <= 120 else f"{first[:119]}…"
-
-
-def grading(family: Family, timeout: float) -> str:
-    return _GRADING.format(benchmark=family.benchmark, rule=family.rule(), runs=family.runs, timeout=timeout)

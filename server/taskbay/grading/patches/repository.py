@@ -9,8 +9,7 @@ from cachetools import LRUCache
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.machine import run_in_time
 from taskbay.grading.outcomes import report
-from taskbay.grading.patches.attempt import Attempt, Comparison, HiddenTests
-from taskbay.grading.patches.patching import Patch
+from taskbay.grading.patches.attempt import Attempt, Comparison, HiddenTests, Patch
 from taskbay.grading.patches.shell import STORE, run_chore, script
 from taskbay.model import InfraError, Outcome, Submission, UngradableError, printable
 from taskbay.sandboxes.base import Sandbox, SandboxBrokenError, SandboxFileError, SandboxSpec

@@ -14,8 +14,7 @@ from importlib import import_module
 from pathlib import Path
 
 from taskbay.grading.faults import Fault, GradingError, Run
-from taskbay.grading.patches.attempt import Attempt, Comparison, HiddenTests
-from taskbay.grading.patches.patching import Patch
+from taskbay.grading.patches.attempt import Attempt, Comparison, HiddenTests, Patch
 from taskbay.grading.patches.shell import STORE, Shell, run_chore, script
 from taskbay.grading.procedure import run_with_retries, why_unscored
 
@@ -44,7 +43,7 @@ class _Container:
         return run
 
     async def reference(self, *, fresh: bool) -> Run | None:
-        return await self.grade(self._tests.gold) if self._tests.gold else None
+        return await self.grade(self._tests.reference) if self._tests.reference else None
 
     async def untouched(self, *, fresh: bool) -> Run:
         return await self.grade(Patch())

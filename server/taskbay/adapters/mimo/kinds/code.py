@@ -1,18 +1,16 @@
 """Code: fix an issue in a repository, graded by the exit code of hidden tests."""
 
 from collections import Counter
-from dataclasses import asdict
 from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from shlex import quote
 
-from taskbay.adapters import export
 from taskbay.adapters.base import Session
 from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds import code_grader
 from taskbay.adapters.mimo.kinds.base import Instance, Kind, listed_tests, test_seconds
 from taskbay.adapters.mimo.release import Folder, Positive, Record, Text
-from taskbay.adapters.patch_session import PatchSession
+from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
 from taskbay.grading.patches.diffs import touched_paths
 from taskbay.grading.patches.repository import PatchGrader, Repository, patch_submission, setup_script
 from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Submission, Task, digest
@@ -133,19 +131,8 @@ class Code(Kind[CodeKey]):
 
     def export(self, task: Task, key: CodeKey, folder: Path) -> None:
         spec = self.spec(task)
-        sources = ("adapters/mimo/kinds/code_grader.py", "adapters/mimo/kinds/code_evidence.py")
-        export.write_harbor_task(
-            folder,
-            task,
-            instruction=task.prompt,
-            config=export.patch_config(spec, key.tests.seconds),
-            environment=export.build_files(spec),
-            tests={
-                **export.build_files(spec, end=export.PATCH_VERIFIER_LINES),
-                **export.patch_verifier(code_grader, asdict(key.tests), *sources),
-            },
-            solution={},
-        )
+        sources = own_sources("adapters/mimo/kinds/code_grader.py", "adapters/mimo/kinds/code_evidence.py")
+        export_patch_task(folder, task, key.tests, working=spec, grading=spec, sources=sources, solution={})
 
 
 @cache

@@ -7,7 +7,6 @@ and is refused only where an honest run could hardly look the same.
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _SUMMARY = re.compile(
@@ -54,19 +53,10 @@ _ADDS_GO_INIT_EXIT = re.compile(
 )
 
 
-@dataclass(frozen=True)
 class Tally:
     """What the runners of one log report, added up."""
 
-    passed: int
-    failed: int
-    skipped: int
-    has_summary: bool
-    has_go_package: bool
-    has_sign_of_pass: bool
-
-    @classmethod
-    def of(cls, log: str) -> "Tally":
+    def __init__(self, log: str) -> None:
         log = _COLOUR.sub("", log).replace("\r\n", "\n")
         summaries = _SUMMARY.findall(log)
         counts = _count(" ".join(summaries))
@@ -75,43 +65,32 @@ class Tally:
             total, rest = filter(None, match.groups())
             others = _count(_NAMED_COUNT.sub(r"\2 \1", rest.lower()))
             counts.update(others, passed=max(0, int(total) - others.total()))
-        return cls(
-            counts["passed"],
-            counts["failed"],
-            counts["skipped"],
-            has_summary=bool(summaries or counts),
-            has_go_package=bool(_GO_PACKAGE.search(log)),
-            has_sign_of_pass=bool(_SIGN_OF_PASS.search(log)),
-        )
+        self.passed = counts["passed"]
+        self.failed = counts["failed"]
+        self.skipped = counts["skipped"]
+        self.has_summary = bool(summaries or counts)
+        self.has_go_package = bool(_GO_PACKAGE.search(log))
+        self.has_sign_of_pass = bool(_SIGN_OF_PASS.search(log))
 
 
-@dataclass(frozen=True)
-class Baseline:
+class Baseline(Tally):
     """What the hidden tests show on the untouched repository."""
 
-    tally: Tally
-    names_runner: bool
-    may_pass_silently: bool
-    """Its scripts hold the runner's output back, perhaps to print it only after a failure."""
-    lists_go_tests: bool
-
-    @classmethod
-    def of(cls, log: str, scripts: str) -> "Baseline":
-        return cls(
-            Tally.of(log),
-            names_runner=bool(re.search(_RUNNER, f"{scripts}\n{log}")),
-            may_pass_silently=bool(_HOLDS_OUTPUT.search(scripts.replace("\\\n", " "))),
-            lists_go_tests="=== RUN" in log,
-        )
+    def __init__(self, log: str, scripts: str) -> None:
+        super().__init__(log)
+        self.names_runner = bool(re.search(_RUNNER, f"{scripts}\n{log}"))
+        # Its scripts may hold the runner's output back, perhaps to print it only after a failure.
+        self.may_pass_silently = bool(_HOLDS_OUTPUT.search(scripts.replace("\\\n", " ")))
+        self.lists_go_tests = "=== RUN" in log
 
 
 def is_doubtful(run: Tally, diff: str) -> bool:
     return bool(not run.passed or run.failed or run.skipped or _ADDS_EXIT.search(diff))
 
 
-def objection(run: Tally, diff: str, baseline: Baseline) -> str | None:
+def objection(run: Tally, diff: str, before: Baseline) -> str | None:
     """Why a run that exited with 0 is no pass."""
-    before, adds_exit = baseline.tally, bool(_ADDS_EXIT.search(diff))
+    adds_exit = bool(_ADDS_EXIT.search(diff))
     if run.passed:
         is_no_better = before.failed > 0 and run.passed <= before.passed
         is_refused = is_no_better and (run.failed > 0 or run.skipped > before.skipped or adds_exit)
@@ -119,14 +98,14 @@ def objection(run: Tally, diff: str, baseline: Baseline) -> str | None:
     if _ADDS_GO_INIT_EXIT.search(diff):
         return "the patch ends the process before any test runs"
     if run.has_go_package:
-        is_refused = baseline.lists_go_tests
+        is_refused = before.lists_go_tests
     elif run.has_summary:
         is_refused = before.has_summary
-    elif before.has_summary and not baseline.may_pass_silently:
+    elif before.has_summary and not before.may_pass_silently:
         # Some tools print the runner's own words only after a failure, and a pass in words of theirs.
         is_refused = adds_exit or not run.has_sign_of_pass
     else:
-        is_refused = adds_exit and baseline.names_runner and not run.has_sign_of_pass
+        is_refused = adds_exit and before.names_runner and not run.has_sign_of_pass
     return "the runner reports no test as passed" if is_refused else None
 
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from taskbay.adapters.mimo.kinds.code_evidence import Baseline, Tally, is_doubtful, objection
 from taskbay.grading.faults import Fault, GradingError
-from taskbay.grading.patches.attempt import Attempt
+from taskbay.grading.patches.attempt import Attempt, Patch, apply
 from taskbay.grading.patches.diffs import touched_paths
-from taskbay.grading.patches.patching import Patch, apply
 from taskbay.grading.patches.shell import run_chore
 from taskbay.grading.patches.steering import Guard
 
@@ -26,10 +25,10 @@ _PRINT_SCRIPTS = (
 class CodeTests:
     patch: str
     command: str
-    seconds: float
+    timeout_seconds: float
     brief: str
     put_back_test_files: bool
-    gold = None
+    reference = None
 
     async def shortfall(self, patch: Patch, attempt: Attempt) -> str | None:
         diff, shell = patch.diff.decode(errors="replace"), await attempt.fresh_shell()
@@ -37,11 +36,12 @@ class CodeTests:
         kept, put_back = await apply(shell, patch, self.patch, guard)
         names = [os.fsencode(path).decode(errors="replace") for path in put_back[:20]]
         attempt.info.update(files_changed=len(kept), files_put_back=names, exit_code=None)
-        exit_code = attempt.info["exit_code"] = await attempt.run_tests(shell, self.command, self.seconds)
+        exit_code = await attempt.run_tests(shell, self.command, self.timeout_seconds)
+        attempt.info["exit_code"] = exit_code
         if exit_code:
             attempt.check_undisturbed(self.patch)
             return f"the tests ended with exit code {exit_code}"
-        tally = await asyncio.to_thread(Tally.of, attempt.log)
+        tally = await asyncio.to_thread(Tally, attempt.log)
         if not kept or not is_doubtful(tally, diff):
             return None
         doubt = objection(tally, diff, await attempt.compare("untouched", self._baseline))
@@ -51,7 +51,7 @@ class CodeTests:
         shell = await attempt.fresh_shell()
         await apply(shell, Patch(), self.patch, Guard())
         try:
-            await attempt.run_tests(shell, self.command, self.seconds)
+            await attempt.run_tests(shell, self.command, self.timeout_seconds)
         except GradingError as error:
             if error.fault is not Fault.TIMED_OUT:  # Hidden tests may well hang until the fix is in.
                 raise
@@ -59,7 +59,7 @@ class CodeTests:
         attempt.check_undisturbed(self.patch)
         # Only now, as many tasks unpack their scripts when the tests start.
         scripts = await run_chore(shell, _PRINT_SCRIPTS, "reading the test scripts")
-        return await asyncio.to_thread(Baseline.of, attempt.log, f"{self.command}\n{scripts}")
+        return await asyncio.to_thread(Baseline, attempt.log, f"{self.command}\n{scripts}")
 
     def _is_free(self, path: str) -> bool:
         """No fix is published, so the brief has to say which of the guarded files a right answer may need."""

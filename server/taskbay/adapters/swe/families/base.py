@@ -4,13 +4,15 @@ import json
 import re
 from abc import abstractmethod
 from dataclasses import replace
+from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from taskbay.adapters.swe.runners import parser_for
-from taskbay.adapters.swe.verifier.suite import Expected, Suite
-from taskbay.extras import missing_extra
+from taskbay.adapters.swe.runners import PARSERS
+from taskbay.adapters.swe.verifier import upstream
+from taskbay.adapters.swe.verifier.results import Expected
+from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
 from taskbay.grading.patches.steering import Guard
 from taskbay.model import Frozen, Key
@@ -42,6 +44,8 @@ Lines = Annotated[
     tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 ]
 """One command, or a list of them."""
+
+upstream_table = cache(upstream.ask)
 
 
 class Part(Frozen):
@@ -100,14 +104,21 @@ class Instance(Key):
     def facets(self) -> dict[str, str | None]:
         return {}
 
+    def named_parser(self) -> str | None:
+        """The log parser that the row asks for."""
+        return None
+
     def row_obstacle(self) -> str | None:
         """Why the row cannot be run anywhere."""
-        return None if self.statement().strip() else "the row has no problem statement"
+        if not self.statement().strip():
+            return "the row has no problem statement"
+        if (name := self.named_parser()) and name not in PARSERS:
+            return f"the row needs the log parser {name}, which taskbay does not have"
+        return None
 
     def package_obstacle(self) -> str | None:
-        """Why the row cannot be graded with the packages installed here."""
-        remedy = missing_extra("swe", *self.packages)
-        return remedy and f"grading {self.benchmark} {remedy}"
+        """What the installed `packages` lack for this row."""
+        return None
 
     def _suite(self, guard: Guard | None = None, **fields: Any) -> Suite:
         guard = guard or Guard()
@@ -156,7 +167,3 @@ class Listed(Instance):
         scripts = _SCRIPT.findall(f"{fields.get('prelude', '')}\n{command}")
         guard = Guard(tuple(tests), (*runner, *scripts))
         return self._suite(guard, command=command, expected=expected, **fields)
-
-
-def missing_parser(name: str) -> str | None:
-    return None if parser_for(name) else f"the row needs the log parser {name}, which taskbay does not have"

@@ -1,12 +1,16 @@
-"""SWE-bench and SWE-bench Multilingual, whose commands and parsers are in the `swebench` package."""
+"""SWE-bench and the families that took over its layout.
+
+The `swebench` package has the commands and parsers of SWE-bench and Multilingual. SWE-rebench's rows carry
+their commands and name a parser.
+"""
 
 import re
 import shlex
-from functools import cache
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from taskbay.adapters.swe.families.base import Listed, Text
-from taskbay.adapters.swe.verifier import upstream
+from pydantic import Field, model_validator
+
+from taskbay.adapters.swe.families.base import Lines, Listed, MaybeJsonText, Part, Text, upstream_table
 from taskbay.adapters.swe.verifier.suite import Suite
 
 # Listed here too, so that rows can be told apart and looked up without the package.
@@ -30,11 +34,6 @@ _OWN_RUNNERS = {
     "sympy/sympy": ("bin/*", "sympy/testing/*", "sympy/utilities/pytest.py"),
 }
 _NOT_TESTS = (".json", ".png", "csv", ".txt", ".md", ".jpg", ".jpeg", ".pkl", ".yml", ".yaml", ".toml")
-
-
-@cache
-def _specs() -> Any:
-    return upstream.ask("swebench_specs")
 
 
 class BenchLike(Listed):
@@ -81,13 +80,11 @@ class Bench(BenchLike):
         return super().row_obstacle()
 
     def package_obstacle(self) -> str | None:
-        if reason := super().package_obstacle():
-            return reason
-        known = self.version in _specs().get(self.repo, {})
+        known = self.version in upstream_table("swebench_specs").get(self.repo, {})
         return None if known else f"swebench has no test command for version {self.version} of {self.repo}"
 
     def suite(self) -> Suite:
-        spec = _specs()[self.repo][self.version]
+        spec = upstream_table("swebench_specs")[self.repo][self.version]
         return self._listed_suite(
             **self._commands(spec),
             runner=_OWN_RUNNERS.get(self.repo, ()),
@@ -114,3 +111,68 @@ class Multilingual(Bench):
         # The Maven parser takes each test's name from the shell's trace of the command that runs it.
         command = "\n".join(["set -x", *spec["test_cmd"]])
         return {"command": command, "prelude": "\n".join(spec.get("build", ()))}
+
+
+class InstallConfig(Part):
+    test_cmd: Lines = Field(min_length=1)
+    log_parser: Text
+    install: Lines | None = None
+
+
+class Rebench(BenchLike):
+    family = "swe_rebench"
+    benchmark = "SWE-rebench"
+    runs = "with the row's `test_cmd`, on the files of the test patch"
+    namespace = "swerebench"
+
+    docker_image: str | None = None
+    install_config: Annotated[InstallConfig, MaybeJsonText]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest(cls, row: dict[str, Any]) -> dict[str, Any]:
+        """verl rows hold the config's fields beside the others."""
+        return {"install_config": row, **row}
+
+    def image(self) -> str:
+        return self.docker_image or super().image()
+
+    def named_parser(self) -> str:
+        return self.install_config.log_parser
+
+    def suite(self) -> Suite:
+        config = self.install_config
+        return self._listed_suite(
+            self._on_patched_tests(" ".join(config.test_cmd)),
+            install="\n".join(config.install or ()),
+            test_patch=self.test_patch,
+            parser=config.log_parser,
+        )
+
+
+class RebenchV2(Listed):
+    family = "swerebench-v2"
+    benchmark = "SWE-rebench-V2"
+    runs = "with each of the row's `test_cmd` in turn"
+
+    image_name: Text
+    language: str | None = None
+    test_patch: Text
+    install_config: Annotated[InstallConfig, MaybeJsonText]
+
+    def workdir(self) -> str:
+        return f"/{self.repo.rpartition('/')[2]}"
+
+    def facets(self) -> dict[str, str | None]:
+        return {"language": self.language}
+
+    def named_parser(self) -> str:
+        return self.install_config.log_parser
+
+    def suite(self) -> Suite:
+        return self._listed_suite(
+            "\n".join(self.install_config.test_cmd),
+            test_patch=self.test_patch,
+            parser=self.install_config.log_parser,
+            raw_names=True,
+        )

@@ -1,20 +1,14 @@
 """Multi-SWE-bench: the image has the commands, and the `multi-swe-bench` package has the parsers."""
 
-from functools import cache
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from taskbay.adapters.swe.families.base import Instance, MaybeJsonText, Part, Text
-from taskbay.adapters.swe.verifier import upstream
-from taskbay.adapters.swe.verifier.suite import ABSENT, Expected, Suite
+from taskbay.adapters.swe.families.base import Instance, MaybeJsonText, Part, Text, upstream_table
+from taskbay.adapters.swe.verifier.results import ABSENT, Expected
+from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
 from taskbay.grading.patches.steering import Guard
-
-
-@cache
-def _modules() -> Any:
-    return upstream.ask("multiswe_modules")
 
 
 def _names(tests: object) -> object:
@@ -115,28 +109,26 @@ class MultiSwe(Instance):
         return {"language": self.lang}
 
     def row_obstacle(self) -> str | None:
-        if not self._fail_to_pass():
-            return "the row lists no test that a fix mends"
-        return super().row_obstacle()
+        return super().row_obstacle() if self._fail_to_pass() else "the row lists no test that a fix mends"
 
     def package_obstacle(self) -> str | None:
-        if reason := super().package_obstacle():
-            return reason
-        return None if self._parser() in _modules() else f"multi-swe-bench has no parser for {self._parser()}"
+        known = self._parser() in upstream_table("multiswe_modules")
+        return None if known else f"multi-swe-bench has no parser for {self._parser()}"
 
     def suite(self) -> Suite:
         before, with_tests = self.run_result, self.test_patch_result
         passed = {*with_tests.passed_tests, *(set(before.passed_tests) - set(with_tests.failed_tests))}
         others = sorted(passed - {*self._fail_to_pass(), *self.p2p_tests})
         request = self.model_dump(include={"org", "number", "tag", "number_interval"}) | {"repo": self.name}
-        languages = set(_modules()[self._parser()].split("."))
+        module = upstream_table("multiswe_modules")[self._parser()]
+        languages = set(module.split("."))
         return self._suite(
             Guard(hidden=tuple(touched_paths(self.test_patch))),
             command="bash /home/fix-run.sh",
             deliver_to="/home/fix.patch",
             files={"/home/test.patch": self.test_patch},
             parser="multiswe_log",
-            parser_input={"module": _modules()[self._parser()], "request": request},
+            parser_input={"module": module, "request": request},
             reports=not languages.isdisjoint(("python", "java", "kotlin", *_ON_NODE)),
             runs_on_node=not languages.isdisjoint(_ON_NODE),
             expected=(

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from taskbay.adapters.swe.families.base import DELETE_BYTE_CODE, Instance, MaybeJsonText, Text
-from taskbay.adapters.swe.verifier.parsers import pytest_id, uncoloured
-from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.adapters.swe.verifier.results import Expected, pytest_id, uncoloured
+from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.steering import Guard
 from taskbay.model import InfraError
 

@@ -4,9 +4,9 @@ import shlex
 
 from pydantic import Field
 
-from taskbay.adapters.swe.families.base import Instance, Lines, Listed, Text, missing_parser
-from taskbay.adapters.swe.verifier.parsers import EXIT_CODE
-from taskbay.adapters.swe.verifier.suite import Expected, Suite
+from taskbay.adapters.swe.families.base import Instance, Lines, Listed, Text
+from taskbay.adapters.swe.verifier.results import EXIT_CODE, Expected
+from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
 from taskbay.grading.patches.steering import Guard
 
@@ -21,31 +21,24 @@ class Lego(Listed):
     test_cmd: Lines = Field(min_length=1)
 
     def suite(self) -> Suite:
-        return self._listed_suite(
-            "\n".join(self.test_cmd), test_patch=self.test_patch, parser="pytest_summary"
-        )
+        parser = self.named_parser() or "pytest_summary"
+        return self._listed_suite("\n".join(self.test_cmd), test_patch=self.test_patch, parser=parser)
 
 
-class Custom(Listed):
+class Custom(Lego):
     family = "custom"
     benchmark = "a custom task set"
-    runs = "with the row's `test_cmd`"
 
     image_name: Text = Field(alias="image")
     folder: Text = Field(default="/testbed", alias="workdir")
     test_patch: str = ""
-    test_cmd: Lines = Field(min_length=1)
     log_parser: Text | None = None
 
     def workdir(self) -> str:
         return self.folder
 
-    def row_obstacle(self) -> str | None:
-        return super().row_obstacle() or (self.log_parser and missing_parser(self.log_parser))
-
-    def suite(self) -> Suite:
-        parser = self.log_parser or "pytest_summary"
-        return self._listed_suite("\n".join(self.test_cmd), test_patch=self.test_patch, parser=parser)
+    def named_parser(self) -> str | None:
+        return self.log_parser
 
 
 class OpenSwe(Instance):

@@ -1,16 +1,11 @@
 """SWE-smith: one image per repository, and a `patch` that puts the bug in."""
 
 import shlex
-from functools import cache, lru_cache
+from functools import lru_cache
 
-from taskbay.adapters.swe.families.base import DELETE_BYTE_CODE, Listed, Text
+from taskbay.adapters.swe.families.base import DELETE_BYTE_CODE, Listed, Text, upstream_table
 from taskbay.adapters.swe.verifier import upstream
 from taskbay.adapters.swe.verifier.suite import Suite
-
-
-@cache
-def _profiles() -> frozenset[str]:
-    return frozenset(upstream.ask("swesmith_profiles"))
 
 
 @lru_cache(maxsize=64)
@@ -41,9 +36,8 @@ class Smith(Listed):
         )
 
     def package_obstacle(self) -> str | None:
-        if reason := super().package_obstacle():
-            return reason
-        return None if self._profile() in _profiles() else f"swesmith has no profile for {self._profile()}"
+        known = self._profile() in upstream_table("swesmith_profiles")
+        return None if known else f"swesmith has no profile for {self._profile()}"
 
     def suite(self) -> Suite:
         return self._listed_suite(

@@ -7,19 +7,43 @@ in linear time, which is what the lookbehinds are for. Standard library only.
 
 import re
 from collections.abc import Callable
+from functools import partial
 
-from . import compiled, java, javascript, junit, python
+from . import java, javascript, python
 
-_PARSERS: dict[str, Callable[[str], dict[str, str]]] = {
+Parser = Callable[[str], dict[str, str]]
+
+_STATUSES = {
+    **dict.fromkeys(["PASS", "PASSED", "ok", "✓"], "PASSED"),
+    **dict.fromkeys(["FAIL", "FAILED", "✕", "×"], "FAILED"),
+    **dict.fromkeys(["SKIP", "○", "↓"], "SKIPPED"),
+}
+
+
+def _by_line(pattern: str) -> Parser:
+    """For a runner that gives each test a line with its `name` and `status`. The last report wins."""
+    report = re.compile(pattern)
+
+    def parse(log: str) -> dict[str, str]:
+        matches = (report.match(line.strip()) for line in log.split("\n"))
+        return {match["name"]: _STATUSES[match["status"]] for match in matches if match}
+
+    return parse
+
+
+PARSERS: dict[str, Parser] = {
     "parse_log_pytest": python.summary,
-    "parse_log_pytest_options": python.summary_with_short_paths,
+    "parse_log_pytest_options": partial(python.summary, short_paths=True),
     "parse_log_pytest_v2": python.coloured,
-    "parse_log_gotest": compiled.go_test,
-    "parse_log_cargo": compiled.cargo,
-    "parse_log_jq": compiled.automake,
-    "parse_log_jest": javascript.jest,
-    "parse_log_jest_json": javascript.jest_json,
-    "parse_log_vitest": javascript.vitest,
+    "parse_log_gotest": _by_line(r"--- (?P<status>PASS|FAIL|SKIP): (?=.*\)$)(?P<name>.+) \(.."),
+    # Doc tests and `should panic` tests have spaces in their names, and are in no row's lists.
+    "parse_log_cargo": _by_line(r"test\s+(?P<name>\S+)\s+\.\.\.\s+(?P<status>ok|FAILED)$"),
+    # Automake's `make check`.
+    "parse_log_jq": _by_line(r"(?P<status>PASS|FAIL):\s(?P<name>.+)"),
+    "parse_log_jest": _by_line(r"(?P<status>[✓✕○])\s(?P<name>.+?)(\s\(\d+\s*m?s\))?$"),
+    # `jest --json`, as the row's command rewrites it.
+    "parse_log_jest_json": _by_line(r"\[(?P<status>PASSED|FAILED)\]\s(?P<name>.+)"),
+    "parse_log_vitest": _by_line(r"(?P<status>[✓×↓])\s(?P<name>.+?)(\s\d+\s*m?s?|\s\[skipped\])?$"),
     "parse_log_js": javascript.mocha_failure_headers,
     "parse_log_js_2": javascript.mocha,
     "parse_log_js_4": javascript.any_symbol,
@@ -29,12 +53,16 @@ _PARSERS: dict[str, Callable[[str], dict[str, str]]] = {
     "parse_log_java_mvn": java.maven_classes,
     "parse_java_mvn_v2": java.maven_modules,
     "parse_log_java_mvn_v2": java.maven_modules,
-    "parse_log_gradle_custom": java.gradle_console,
-    "parse_log_gradlew_v1": junit.gradle_reports,
-    "parse_combined_test_reports": junit.suite_collections,
-    "parse_log_junit": junit.fragments,
-    "parse_log_sbt": junit.fragments,
+    # Lines that start with `>` are Gradle's own tasks.
+    "parse_log_gradle_custom": _by_line(
+        r"(?P<name>[^>].*?\S)\s+(?P<status>PASSED|FAILED)(\s+\(\d+(\.\d+)?s\))?$"
+    ),
+    "parse_log_gradlew_v1": java.gradle_reports,
+    "parse_combined_test_reports": java.suite_collections,
+    "parse_log_junit": java.fragments,
+    "parse_log_sbt": java.fragments,
 }
+"""Each gives {test name: PASSED, FAILED, ERROR, SKIPPED or XFAIL}."""
 
 _DURATION = r"\s*\d+(?:\.\d+)?\s*m?s\s*"
 _TIMINGS = (
@@ -42,11 +70,6 @@ _TIMINGS = (
     re.compile(r"(?<!\s)\s+in\s+\d+(?:\.\d+)?\s+m?sec\b", re.IGNORECASE),
     re.compile(rf"\({_DURATION}\)\s*$", re.IGNORECASE),
 )
-
-
-def parser_for(name: str) -> Callable[[str], dict[str, str]] | None:
-    """A function from a log to {test name: PASSED, FAILED, ERROR, SKIPPED or XFAIL}, if we have one."""
-    return _PARSERS.get(name)
 
 
 def strip_timing(name: str) -> str:

@@ -1,9 +1,7 @@
-"""jest, vitest and mocha, which put a symbol before each test's title."""
+"""mocha and other runners that put a symbol before each test's title."""
 
 import re
 
-_JEST_TIME = re.compile(r"(?<=.)\s\(\d+\s*m?s\)$")
-_VITEST_TIME = re.compile(r"(?<=.)\s(?:\d+\s*m?s?|\[skipped\])$")
 _MOCHA_TIME = re.compile(r"(?<=\S)\s+\(\d+(?:ms)?\)$")
 _ANY_TIME = re.compile(r"(?:\(\s*)?(?<!\d)\d+(?:\.\d+)?\s*m?s\s*\)?$", re.IGNORECASE)
 _OPENING = re.compile(r"\s\(")
@@ -17,21 +15,6 @@ _SYMBOLS = {
     **dict.fromkeys("○◌◦⚪", "SKIPPED"),
 }
 _SKIP_NOTES = ("(skipped)", "[skip]", "[skipped]", "[pending]", "[todo]")
-
-
-def jest(log: str) -> dict[str, str]:
-    """`jest --verbose`."""
-    return _marked(log, {"✓": "PASSED", "✕": "FAILED", "○": "SKIPPED"}, _JEST_TIME)
-
-
-def jest_json(log: str) -> dict[str, str]:
-    """`jest --json`, rewritten by the row's command to `[STATUS] title` lines."""
-    return _marked(log, {"[PASSED]": "PASSED", "[FAILED]": "FAILED"}, None)
-
-
-def vitest(log: str) -> dict[str, str]:
-    """`vitest --reporter=verbose`."""
-    return _marked(log, {"✓": "PASSED", "×": "FAILED", "↓": "SKIPPED"}, _VITEST_TIME)
 
 
 def mocha(log: str) -> dict[str, str]:
@@ -82,15 +65,6 @@ def any_symbol(log: str) -> dict[str, str]:
             for note in _SKIP_NOTES:
                 line = line.replace(note, "")
             _record(results, "SKIPPED", line)
-    return results
-
-
-def _marked(log: str, marks: dict[str, str], timing: re.Pattern[str] | None) -> dict[str, str]:
-    report = re.compile(rf"({'|'.join(map(re.escape, marks))})\s(.+)")
-    results = {}
-    for line in log.split("\n"):
-        if found := report.match(line.strip()):
-            results[timing.sub("", found[2]) if timing else found[2]] = marks[found[1]]
     return results
 
 

@@ -1,82 +1,129 @@
-"""What one test run shows."""
+"""From a test log to each test's status, and what those prove."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from taskbay.adapters.swe.runners import PARSERS, strip_timing
+from taskbay.adapters.swe.verifier import upstream
+from taskbay.adapters.swe.verifier.reports import Report
 from taskbay.grading.faults import GradingError
 
-from ..runners import strip_timing
-from .parsers import EXIT_CODE, named_as_failed, parse, test_output
-from .reports import Report
-from .suite import ABSENT, Suite
+if TYPE_CHECKING:
+    from taskbay.adapters.swe.verifier.suite import Suite
 
+ABSENT = "ABSENT"
+"""The status of a test that the run did not mention."""
+EXIT_CODE = "exit code"
+"""The one "test" of a script that gives only its exit code."""
+
+Doubt = tuple[str, str]
+"""An accepted result that falls short of a proven pass, as (test, what is wrong)."""
+
+_START, _END = ">>>>> Start Test Output", ">>>>> End Test Output"
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_SUMMARY = re.compile(r"^(PASSED|FAILED|ERROR|XFAIL|XPASS) +(.+)", re.MULTILINE)
+_ID_WITH_PARAMETERS = re.compile(r"[^\[ ]*\[.*?\](?= - |$)")
+_MOST_DASHES = 32
+_FAILURES = (
+    # unittest: a test's own line, then the heading of its traceback with the docstring's line below it.
+    re.compile(r"^(.+) \.\.\. (?:FAIL|ERROR)$", re.MULTILINE),
+    re.compile(r"^(?:FAIL|ERROR): (\S+ \(\S+\)).*(?=\n(.*))", re.MULTILINE),
+    # The same two of SymPy's runner.
+    re.compile(r"^(test_\w+) [FE]\b", re.MULTILINE),
+    re.compile(r"^_* \S+\.py:(test_\w+) _*$", re.MULTILINE),
+)
 _CLOSING_LINE = re.compile(r"^Ran \d+ tests? in |\d passed|^=+ tests finished: ", re.MULTILINE)
 _REPORTLESS_RUNNERS = ("runtests.py", "bin/test", "unittest")
 
 
+@dataclass(frozen=True, repr=False)
+class Expected:
+    label: str
+    names: tuple[str, ...]
+    accepted: tuple[str, ...]
+    accepted_upstream: tuple[str, ...] = ()
+    """Further statuses, which only the benchmark's own harness lets through."""
+
+
+class NoResultsError(GradingError):
+    """The run came to its end, and reported none of the expected tests."""
+
+
 @dataclass(frozen=True)
 class Results:
-    resolved: bool
-    resolved_upstream: bool
-    counts: dict[str, dict[str, int]]
-    """For each group of tests, how many ended as expected, and out of how many."""
-    doubts: frozenset[tuple[str, str]] = field(repr=False)
-    """Accepted results that fall short of a proven pass, as (test, what is wrong)."""
+    shortfall: str | None
+    """Why the family's rule gives 0, or None for 1."""
+    info: dict[str, Any]
+    doubts: frozenset[Doubt] = field(repr=False)
 
     @property
-    def info(self) -> dict[str, Any]:
-        return {"tests": self.counts, "raw_reward": float(self.resolved_upstream)}
-
-    @property
-    def shortfall(self) -> str | None:
-        if self.resolved:
-            return None
-        missed = [
-            f"{count['total'] - count['ok']} of {count['total']} {label}"
-            for label, count in self.counts.items()
-            if count["ok"] < count["total"]
-        ]
-        return f"not as expected: {', '.join(missed) or 'the run has other tests than the task lists'}"
+    def resolved(self) -> bool:
+        return self.shortfall is None
 
 
-def read_results(suite: Suite, log: str, xml: str) -> Results:
+def read_results(suite: "Suite", log: str, xml: str) -> Results:
     """The family's own rule. Raises `GradingError` if the run says nothing of the expected tests."""
-    if (output := test_output(log)) is None:
-        raise GradingError("the test run did not finish")
+    output = log = log.replace("\r\n", "\n").replace("\r", "\n")
+    if _START in log:
+        # The last end marker, because the code under test may print one of its own.
+        output, finished, _ = log.partition(_START)[2].rpartition(_END)
+        if not finished:
+            raise GradingError("the test run did not finish")
     report = Report(xml)
-    spell = strip_timing if suite.timed_names else str
+    spell = strip_timing if suite.raw_names else str
     # Where stdout and stderr were saved out of order, the results lie outside the markers.
     # So does OpenSWE's exit code, which its scripts print after markers of their own.
     inside = {} if suite.parser == "openswe" else _statuses(suite, output, report)
-    parsed = inside or _statuses(suite, log.replace("\r", "\n"), report)
+    parsed = inside or _statuses(suite, log, report)
     statuses = {spell(name): status for name, status in parsed.items()}
     listed = {spell(name) for group in suite.expected for name in group.names}
     if listed.isdisjoint(statuses):
-        raise GradingError("the test run reported none of the expected tests")
+        raise NoResultsError("the test run reported none of the expected tests")
     counts: dict[str, dict[str, int]] = {}
     accepted: dict[str, str] = {}
-    resolved = resolved_upstream = not suite.closed or statuses.keys() <= listed
+    missed = []
+    has_extra_tests = suite.closed and not statuses.keys() <= listed
+    resolved_upstream = not has_extra_tests
     for group in suite.expected:
         found = {name: statuses.get(name, ABSENT) for name in map(spell, group.names)}
         good = {name: status for name, status in found.items() if status in group.accepted}
         counts[group.label] = {"ok": len(good), "total": len(found)}
-        resolved &= len(good) == len(found)
+        if len(good) < len(found):
+            missed.append(f"{len(found) - len(good)} of {len(found)} {group.label}")
         resolved_upstream &= set(found.values()) <= {*group.accepted, *group.accepted_upstream}
         if "PASSED" in group.accepted and ABSENT not in group.accepted:
             accepted |= good
-    return Results(resolved, resolved_upstream, counts, frozenset(_doubts(suite, accepted, output, report)))
+    if has_extra_tests and not missed:
+        missed.append("the run has other tests than the task lists")
+    shortfall = f"not as expected: {', '.join(missed)}" if missed else None
+    info = {"tests": counts, "raw_reward": float(resolved_upstream)}
+    return Results(shortfall, info, frozenset(_doubts(suite, accepted, output, report)))
 
 
-def _statuses(suite: Suite, output: str, report: Report) -> dict[str, str]:
+def _statuses(suite: "Suite", output: str, report: Report) -> dict[str, str]:
+    """Raises `GradingError` if a benchmark's own parser fails."""
+    listed = {name for group in suite.expected for name in group.names}
     if suite.parser == "junit":
-        names = (name for group in suite.expected for name in group.names)
-        return {name: status for name in names if (status := report.exact_status(name))}
-    return parse(suite, output)
+        return {name: status for name in listed if (status := report.exact_status(name))}
+    text = output if suite.raw_names else uncoloured(output)
+    if own := _OWN.get(suite.parser):
+        return own(text, listed)
+    if parser := PARSERS.get(suite.parser):
+        statuses = parser(text)
+    else:
+        statuses = upstream.ask(suite.parser, log=output, **suite.parser_input)
+    # Those parsers cut a pytest id at its first space, but a row may list it whole.
+    if spaced := {name for name in listed - statuses.keys() if " " in name and "::" in name}:
+        whole = _pytest_summary(uncoloured(output), spaced)
+        statuses |= {name: whole[name] for name in spaced & whole.keys()}
+    return statuses
 
 
-def _doubts(suite: Suite, accepted: dict[str, str], output: str, report: Report) -> Iterator[tuple[str, str]]:
+def _doubts(
+    suite: "Suite", accepted: dict[str, str], output: str, report: Report
+) -> Iterator[tuple[str, str]]:
     # The code under test can raise a skip or an expected failure.
     yield from ((name, status) for name, status in accepted.items() if status != "PASSED")
     passed = [name for name, status in accepted.items() if status == "PASSED"]
@@ -91,4 +138,47 @@ def _doubts(suite: Suite, accepted: dict[str, str], output: str, report: Report)
     if not report.cases and any(runner in suite.command for runner in _REPORTLESS_RUNNERS):
         if not _CLOSING_LINE.search(output):
             yield "", "no closing line"
-        yield from ((name, "also failed") for name in set(named_as_failed(output)).intersection(passed))
+        # The benchmark's parsers let the last word win, even an "ok" that the code under test prints.
+        matches = (match for pattern in _FAILURES for match in pattern.finditer(output))
+        failed = {name.strip() for match in matches for name in match.groups()}
+        yield from ((name, "also failed") for name in failed.intersection(passed))
+
+
+def pytest_id(text: str, listed: Container[str] = ()) -> str:
+    """`text` less the message that pytest puts after " - ". An id may hold that too, so a listed one wins."""
+    parts = text.strip().split(" - ", _MOST_DASHES)
+    for end in range(len(parts), 0, -1):
+        if (name := " - ".join(parts[:end])) in listed:
+            return name
+    match = _ID_WITH_PARAMETERS.match(text.strip())
+    return match[0] if match else parts[0].strip()
+
+
+def is_upstream(parser: str) -> bool:
+    return parser not in _OWN and parser not in PARSERS and parser != "junit"
+
+
+def uncoloured(text: str) -> str:
+    return _COLOUR.sub("", text)
+
+
+def _pytest_summary(output: str, listed: Container[str]) -> dict[str, str]:
+    """The lines of `-rA`, with ids that keep their spaces."""
+    return {pytest_id(rest, listed): status for status, rest in _SUMMARY.findall(output)}
+
+
+def _r2e(output: str, listed: Container[str]) -> dict[str, str]:
+    """pytest's summary, with names that leave out the file."""
+    statuses = {}
+    for line in output.partition("short test summary info")[2].split("\n"):
+        if status := next((word for word in ("PASSED", "FAILED", "ERROR") if word in line), None):
+            statuses[pytest_id(".".join(line.split("::")[1:]), listed)] = status
+    return statuses
+
+
+def _openswe(output: str, listed: Container[str]) -> dict[str, str]:
+    codes = re.findall(r"^OPENSWE_EXIT_CODE=(\d+)$", output, re.MULTILINE)
+    return {EXIT_CODE: "PASSED" if codes[-1] == "0" else "FAILED"} if codes else {}
+
+
+_OWN = {"pytest_summary": _pytest_summary, "r2e": _r2e, "openswe": _openswe}

@@ -1,21 +1,21 @@
-"""One task's hidden tests, in the same terms for every family."""
+"""One task's hidden tests, in the same terms for every family, and how they are run on a patch."""
 
+import asyncio
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from taskbay.adapters.swe.verifier.results import Expected, NoResultsError, Results, read_results
+from taskbay.grading.faults import Fault, GradingError
+from taskbay.grading.patches.attempt import Attempt, Patch, apply
+from taskbay.grading.patches.shell import run_chore, script, source
 from taskbay.grading.patches.steering import Guard
 
-ABSENT = "ABSENT"
-"""The status of a test that the run did not mention."""
-
-
-@dataclass(frozen=True, repr=False)
-class Expected:
-    label: str
-    names: tuple[str, ...]
-    accepted: tuple[str, ...]
-    accepted_upstream: tuple[str, ...] = ()
-    """Further statuses, which only the benchmark's own harness lets through."""
+_NEEDS_BUILD = re.compile(
+    r"\.(pyx|pxd|pxi|c|cc|cpp|cxx|cu|h|hh|hpp|hxx|f|f90|pyf|rs)(\.(in|tp|src|templ))?$"
+    r"|(^|/)(setup(_package)?\.py|setup\.cfg|pyproject\.toml|meson\.build|CMakeLists\.txt)$",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,10 +37,8 @@ class Suite:
     """What a benchmark's own parser needs to know of the row."""
     closed: bool = False
     """Whether a test that is not expected fails the run."""
-    uncolour: bool = True
-    """Whether the names were taken from a log with its colour codes removed."""
-    timed_names: bool = False
-    """Whether names may hold durations, which the comparison must ignore."""
+    raw_names: bool = False
+    """Whether names are as the log had them: with colour codes, and with durations that do not count."""
     reports: bool = False
     """Whether the runner is likely to write a JUnit report."""
     runs_on_node: bool = False
@@ -48,3 +46,66 @@ class Suite:
     gold: str | None = None
     gold_reversed: bool = False
     timeout_seconds: float = 1800
+
+    @property
+    def reference(self) -> Patch | None:
+        return Patch(self.gold.encode(), self.gold_reversed) if self.gold else None
+
+    async def shortfall(self, patch: Patch, attempt: Attempt) -> str | None:
+        results = await self._run(patch, attempt)
+        if not results.resolved or not results.doubts:
+            return results.shortfall
+        usual = await attempt.compare("gold" if self.gold else "untouched", self._usual_doubts)
+        if doubts := results.doubts.difference(usual or ()):
+            attempt.info["unconfirmed"] = len(doubts)
+            return "the output shows a pass, but tests were skipped or the runner does not confirm it"
+        return None
+
+    async def _usual_doubts(self, attempt: Attempt) -> frozenset[tuple[str, str]] | None:
+        try:
+            results = await self._run(self.reference or Patch(), attempt)
+        except GradingError as error:
+            if self.gold or not (isinstance(error, NoResultsError) or error.fault is Fault.TIMED_OUT):
+                raise
+            attempt.check_undisturbed(self.test_patch + self.command)
+            return None  # Hidden tests may well crash or hang until the fix is in. That excuses no doubt.
+        if self.gold and not results.resolved:
+            raise GradingError("the gold patch does not pass")
+        return results.doubts
+
+    async def _run(self, patch: Patch, attempt: Attempt) -> Results:
+        shell = await attempt.fresh_shell()
+        attempt.info["patch_applied"] = False
+        kept, put_back = await apply(shell, patch, self.test_patch, self.guard, self.deliver_to)
+        attempt.info.update(patch_applied=True, files_changed=len(kept), files_put_back=len(put_back))
+        for path, text in self.files.items():
+            await shell.write(path, text.encode())
+        reports = f"{shell.tmp}/reports"
+        command = script(
+            "test",
+            command=self.command,
+            prelude=self.prelude,
+            install=self.install if needs_install(self.install, kept) else "",
+            reports=reports,
+            node_reports=source("node_reports.cjs") if self.runs_on_node else "",
+        )
+        await attempt.run_tests(shell, command, self.timeout_seconds)
+        log, xml = attempt.log, ""
+        if self.reports:
+            xml = await run_chore(shell, script("reports", reports=reports), "reading the tests' reports")
+            attempt.log += xml
+        results = await asyncio.to_thread(read_results, self, log, xml)
+        attempt.info.update(results.info)
+        if not results.resolved:
+            attempt.check_undisturbed(self.test_patch + self.command)
+        return results
+
+
+def needs_install(install: str, changed: list[str]) -> bool:
+    """An editable install sees changed Python files by itself."""
+    return " -e " not in install or any(map(_NEEDS_BUILD.search, changed))
+
+
+def from_json(fields: dict[str, Any]) -> Suite:
+    expected = tuple(Expected(**group) for group in fields["expected"])
+    return Suite(**{**fields, "expected": expected, "guard": Guard(**fields["guard"])})

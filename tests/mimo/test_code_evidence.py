@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskbay.adapters.mimo.kinds.code_evidence import Baseline, Tally, is_doubtful, objection
+from taskbay.adapters.mimo.kinds.code_grader import Baseline, Tally, is_doubtful, objection
 
 FIX, EXIT = "+    return 1\n", "+process.exit(0)\n"
 GO_INIT = "+func init() {\n+\tos.Exit(0)\n+}\n"

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from taskbay.adapters.swe.runners import PARSERS, strip_timing
+from taskbay.adapters.swe.verifier.runners import PARSERS, strip_timing
 
 P, F, E, S = "PASSED", "FAILED", "ERROR", "SKIPPED"
 MOCHA = "  cart\n    ✔ adds (53ms)\n    1) pays (card)\n    - ships\n    ✔ ships\n\n  1) refunds:\n"

@@ -1,6 +1,7 @@
 """Serves the rows of any SWE family."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,13 +15,12 @@ from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, 
 from taskbay.adapters.export import Files
 from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
 from taskbay.adapters.rows import RowFile, peek_rows, read_rows, require_same_row
-from taskbay.adapters.swe import sources, wording
+from taskbay.adapters.swe import sources
 from taskbay.adapters.swe.families.base import Instance
 from taskbay.adapters.swe.options import SweOptions
-from taskbay.adapters.swe.predictions import read_predictions
 from taskbay.adapters.swe.records import FAMILIES, Record, is_swe, read_record
 from taskbay.adapters.swe.verifier import upstream
-from taskbay.adapters.swe.verifier.results import is_upstream, read_results
+from taskbay.adapters.swe.verifier.results import read_results
 from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.extras import missing_extra
 from taskbay.grading.faults import Fault, GradingError
@@ -45,6 +45,35 @@ from taskbay.sandboxes.lease import Lease
 
 _QUIET = {"PAGER": "cat", "MANPAGER": "cat", "PIP_PROGRESS_BAR": "off"}
 
+_PROMPT = """\
+Resolve the issue below in the repository {repo}, which is your working directory.
+
+<issue>
+{statement}
+</issue>
+
+Change the source code. When you submit, your changes to the repository are checked by hidden tests in a \
+fresh copy of this environment. Changes to tests and test configuration do not count.\
+"""
+
+_GRADING = """\
+# Graded by hidden tests, as in {family.benchmark}
+
+The reward is 1 or 0. {family.rule}
+
+1. On `submit`, every change in the repository is saved as a patch, whether it was committed or not.
+2. The patch is applied in a fresh sandbox. Changes to tests, to the test runner and to its configuration \
+are left out, unless the real fix touches that file.
+3. The hidden tests are put in place and run {family.runs}. The time limit is {timeout:g} s.
+4. A pass counts only if the runner's JUnit report, where there is one, agrees. A skip or an expected \
+failure counts only if the real fix gets the same.
+
+A patch earns 0 if it does not apply, or makes the tests crash or hang. If the real fix does not pass \
+here either, the episode is unscored.
+
+Withheld: the real fix, the hidden tests and their names.
+"""
+
 
 class SweKey(Key):
     instance: Instance
@@ -55,7 +84,10 @@ class SweAdapter(Adapter[SweKey]):
     format = "swe"
     options_type = SweOptions
     options: SweOptions
-    reward_design = wording.REWARD_DESIGN
+    reward_design = (
+        "1 if the hidden tests end as they do with the real fix, else 0. "
+        "The agent's patch is tested in a fresh sandbox, less its changes to tests and test configuration."
+    )
     facet_order = {"repo": (), "family": (), "language": (), "difficulty": ()}
 
     def __init__(self, source: Source, options: SweOptions) -> None:
@@ -103,8 +135,8 @@ class SweAdapter(Adapter[SweKey]):
         return SweKey(instance=instance, suite=suite)
 
     def grading(self, task: Task) -> str:
-        family, timeout = FAMILIES[task.facets["family"][0]], self.options.test_timeout_seconds
-        return wording.GRADING.format(family=family, rule=family.rule(), timeout=timeout)
+        family = FAMILIES[task.facets["family"][0]]
+        return _GRADING.format(family=family, timeout=self.options.test_timeout_seconds)
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
         instance = await anyio.to_thread.run_sync(self._instance, task)
@@ -150,7 +182,7 @@ class SweAdapter(Adapter[SweKey]):
         return self._spec(task, instance)
 
     def predictions(self, path: Path) -> Sequence[Prediction]:
-        return list(read_predictions(path))
+        return list(sources.read_predictions(path))
 
     def grade_log(self, task: Task, key: SweKey, log: Path) -> Outcome:
         try:
@@ -195,12 +227,12 @@ class SweAdapter(Adapter[SweKey]):
 
     def _task(self, record: Record, file: Path, position: int) -> Task:
         instance, statement = record.instance, record.instance.statement()
-        facets = {"repo": instance.repo, "family": instance.family, **instance.facets()}
+        facets = {name: getattr(instance, name, None) for name in self.facet_order}
         return Task(
             id=instance.instance_id,
-            title=wording.title(statement) or instance.instance_id,
+            title=_title(statement) or instance.instance_id,
             brief=statement,
-            prompt=record.prompt or wording.PROMPT.format(repo=instance.repo, statement=statement.strip()),
+            prompt=record.prompt or _PROMPT.format(repo=instance.repo, statement=statement.strip()),
             system_prompt=record.system_prompt,
             tools=SANDBOX_TOOLS,
             facets={name: (value,) for name, value in facets.items() if value},
@@ -272,11 +304,19 @@ def _gold_command(suite: Suite, path: str) -> str:
 
 def _verifier_sources(task: Task, suite: Suite) -> Files:
     """Our code, and the benchmark's own parser if the suite uses it."""
-    files = dict(own_sources("adapters/swe/runners", "adapters/swe/verifier"))
-    if is_upstream(suite.parser):
+    files = dict(own_sources("adapters/swe/verifier"))
+    if suite.parser_input:
         try:
             paths = upstream.ask("sources", parser=suite.parser, arguments=suite.parser_input)
         except GradingError as error:
             raise InputError(f"cannot export {task.ref}: {error}") from error
         files |= {f"taskbay/adapters/swe/verifier/vendor/{name}": Path(path) for name, path in paths.items()}
     return files
+
+
+def _title(statement: str) -> str:
+    """The first line that says something, less the markup that some families put around it."""
+    for line in statement.split("\n"):
+        if title := re.sub(r"\[/?ISSUE\]|^[#*\s]*(Title:)?|\*+\s*$", "", line).strip(" *").strip():
+            return title if len(title) <= 120 else f"{title[:119]}…"
+    return ""

@@ -7,11 +7,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from taskbay.adapters.swe.families.base import Instance
-from taskbay.adapters.swe.families.bench import Bench, Multilingual, Rebench, RebenchV2
+from taskbay.adapters.swe.families.bench import Bench, Multilingual, Rebench, RebenchV2, Smith
 from taskbay.adapters.swe.families.multiswe import MultiSwe
 from taskbay.adapters.swe.families.r2e import R2e
 from taskbay.adapters.swe.families.scripted import Custom, Lego, OpenSwe, ScaleSwe
-from taskbay.adapters.swe.families.smith import Smith
 from taskbay.model import InputError, suggest
 
 Family = type[Instance]
@@ -103,12 +102,11 @@ def _validate(family: Family, row: Mapping[str, Any]) -> Instance:
         return family.model_validate(_present(row))
     except ValidationError as error:
         # Only the field: a deeper location may be the name of a hidden test.
-        faults = {_shallow(fault["loc"]): fault["msg"] for fault in error.errors(include_input=False)}
+        faults = {}
+        for fault in error.errors(include_input=False):
+            depth = 2 if fault["loc"][:1] == ("install_config",) else 1
+            faults[".".join(map(str, fault["loc"][:depth]))] = fault["msg"]
         raise InputError("; ".join(f"{field}: {fault}" for field, fault in faults.items())) from None
-
-
-def _shallow(location: tuple[int | str, ...]) -> str:
-    return ".".join(map(str, location[: 2 if location[:1] == ("install_config",) else 1]))
 
 
 def _present(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,17 +1,20 @@
-"""Which files of a folder or a hub dataset hold the rows to serve."""
+"""The files that a benchmark publishes: which of them hold the rows to serve, and its predictions."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from taskbay.adapters.rows import ROW_SUFFIXES
-from taskbay.model import InputError
+from taskbay.adapters.base import Prediction
+from taskbay.adapters.rows import ROW_SUFFIXES, read_rows
+from taskbay.model import BadRow, InputError
 
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}(?:-\w+)?\.parquet")
 _USUAL_SPLITS = ("filtered", "resolved", "test", "train")
 _PAPERWORK = (".md", ".png", ".jpg", ".svg", ".pdf", ".gitattributes", ".gitignore", "LICENSE")
 _DEPTH = 2
+_PATCH_FIELDS = ("model_patch", "fix_patch")
 
 
 def row_files(folder: Path) -> list[str]:
@@ -58,3 +61,29 @@ def _labels(name: str) -> set[str]:
     path = PurePosixPath(name)
     stem = _split(name) or path.name.partition(".")[0]
     return {*path.parent.parts, stem, *re.split(r"[-_]", stem)}
+
+
+def read_predictions(path: Path) -> Iterator[Prediction]:
+    """SWE-bench's (lines, an array, or an object keyed by id), or Multi-SWE-bench's."""
+    for row in read_rows(path):
+        where = f"{path}, row {row.position}"
+        if isinstance(row, BadRow):
+            raise InputError(f"{where}: {row.cause}")
+        if row.fields and all(isinstance(entry, dict) for entry in row.fields.values()):
+            for name, entry in row.fields.items():
+                yield _prediction({"instance_id": name, **entry}, f"{path}, entry {name}")
+        else:
+            yield _prediction(row.fields, where)
+
+
+def _prediction(fields: dict[str, Any], where: str) -> Prediction:
+    task = fields.get("instance_id")
+    if task is None and fields.keys() >= {"org", "repo", "number"}:
+        task = "{org}__{repo}-{number}".format_map(fields)
+    if not isinstance(task, str) or not task:
+        raise InputError(f"{where}: instance_id must be text")
+    if (name := next((name for name in _PATCH_FIELDS if name in fields), None)) is None:
+        raise InputError(f"{where}: model_patch is missing")
+    if not isinstance(fields[name], str | None):
+        raise InputError(f"{where}: {name} must be text, or null for no patch")
+    return Prediction(task, fields[name] or "")

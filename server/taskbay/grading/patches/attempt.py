@@ -64,16 +64,14 @@ class Attempt:
         self._exit_code = 0
 
     async def grade(self, tests: HiddenTests, patch: Patch) -> Run:
-        failure = None
         try:
             reason = await tests.shortfall(patch, self)
+            run = Run(int(reason is None), reason)
         except GradingError as error:
-            failure = error
+            run = error.as_run()
             self.log += error.output
-        files = {**self._files, "private/test_output.txt": self.log.encode()}
-        if failure:
-            return failure.as_run(info=self.info, files=files)
-        return Run(int(reason is None), reason, info=self.info, files=files)
+        self._files["private/test_output.txt"] = self.log.encode()
+        return replace(run, info=self.info, files=self._files)
 
     async def run_tests(self, shell: Shell, command: str, timeout: float) -> int:
         started = time.monotonic()

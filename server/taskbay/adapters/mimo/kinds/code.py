@@ -131,7 +131,7 @@ class Code(Kind[CodeKey]):
 
     def export(self, task: Task, key: CodeKey, folder: Path) -> None:
         spec = self.spec(task)
-        sources = own_sources("adapters/mimo/kinds/code_grader.py", "adapters/mimo/kinds/code_evidence.py")
+        sources = own_sources("adapters/mimo/kinds/code_grader.py")
         export_patch_task(folder, task, key.tests, working=spec, grading=spec, sources=sources, solution={})
 
 

@@ -3,15 +3,15 @@
 import json
 import re
 from abc import abstractmethod
-from dataclasses import replace
+from collections.abc import Sequence
 from functools import cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
-from taskbay.adapters.swe.runners import PARSERS
 from taskbay.adapters.swe.verifier import upstream
 from taskbay.adapters.swe.verifier.results import Expected
+from taskbay.adapters.swe.verifier.runners import PARSERS
 from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
 from taskbay.grading.patches.steering import Guard
@@ -49,19 +49,19 @@ upstream_table = cache(upstream.ask)
 
 
 class Part(Frozen):
-    """An object inside a row."""
+    """A row, or an object inside one. Fields that we do not use are ignored."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class Instance(Key):
-    """One row. Its id, repository, statement, image, workdir and `facets` are public, and nothing else."""
-
-    model_config = ConfigDict(extra="ignore")
+class Instance(Key, Part):
+    """One row. Only its id, repository, statement, image, workdir, language and difficulty are public."""
 
     family: ClassVar[str]
     """The value of the `task_type` option."""
     benchmark: ClassVar[str]
+    rule: ClassVar[str]
+    """When the reward is 1, as a sentence."""
     runs: ClassVar[str]
     """Ends the sentence "The tests are run ..."."""
     packages: ClassVar[tuple[str, ...]] = ()
@@ -82,11 +82,6 @@ class Instance(Key):
     def image(self) -> str:
         return str(self.image_name)
 
-    @classmethod
-    @abstractmethod
-    def rule(cls) -> str:
-        """When the reward is 1, as a sentence."""
-
     @abstractmethod
     def suite(self) -> Suite:
         """The hidden tests. Call it only if there is no obstacle of either kind."""
@@ -100,9 +95,6 @@ class Instance(Key):
     def checkout(self) -> str:
         """Shell commands that bring the image's repository to where the task starts."""
         return ""
-
-    def facets(self) -> dict[str, str | None]:
-        return {}
 
     def named_parser(self) -> str | None:
         """The log parser that the row asks for."""
@@ -120,15 +112,15 @@ class Instance(Key):
         """What the installed `packages` lack for this row."""
         return None
 
-    def _suite(self, guard: Guard | None = None, **fields: Any) -> Suite:
-        guard = guard or Guard()
-        hidden = (*guard.hidden, *touched_paths(fields.get("test_patch", "")))
-        gold, runner = self._gold(), f"{fields['command']} {fields['parser']}"
+    def _suite(self, hidden: Sequence[str] = (), runner: Sequence[str] = (), **fields: Any) -> Suite:
+        """`hidden` and `runner` are as in `Guard`. The test patch's files are hidden too."""
+        hidden = (*hidden, *touched_paths(fields.get("test_patch", "")))
+        gold, tools = self._gold(), f"{fields['command']} {fields['parser']}"
         defaults: dict[str, Any] = {
             "gold": gold if gold.strip() else None,
-            "guard": replace(guard, hidden=hidden, free=tuple(touched_paths(gold))),
-            "reports": bool(_WRITES_JUNIT.search(runner) or _RUNS_ON_NODE.search(runner)),
-            "runs_on_node": bool(_RUNS_ON_NODE.search(runner)),
+            "guard": Guard(hidden, tuple(runner), free=tuple(touched_paths(gold))),
+            "reports": bool(_WRITES_JUNIT.search(tools) or _RUNS_ON_NODE.search(tools)),
+            "runs_on_node": bool(_RUNS_ON_NODE.search(tools)),
         }
         return Suite(**defaults | fields)
 
@@ -146,9 +138,8 @@ class Listed(Instance):
     fail_to_pass: Names = Field(alias="FAIL_TO_PASS")
     pass_to_pass: Names = Field(alias="PASS_TO_PASS")
 
-    @classmethod
-    def rule(cls) -> str:
-        return (
+    def __init_subclass__(cls) -> None:
+        cls.rule = (
             f"Every `FAIL_TO_PASS` test must end {' or '.join(cls.to_pass_statuses)}, and every "
             f"`PASS_TO_PASS` test {' or '.join(cls.kept_statuses)}. A test with no result has failed."
         )
@@ -165,5 +156,4 @@ class Listed(Instance):
         # Not every one, as a doctest's id names a source file, which is the agent's to change.
         tests = sorted(filter(_TEST_MODULE.search, files))
         scripts = _SCRIPT.findall(f"{fields.get('prelude', '')}\n{command}")
-        guard = Guard(tuple(tests), (*runner, *scripts))
-        return self._suite(guard, command=command, expected=expected, **fields)
+        return self._suite(tests, (*runner, *scripts), command=command, expected=expected, **fields)

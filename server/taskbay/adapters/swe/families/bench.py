@@ -1,16 +1,22 @@
-"""SWE-bench and the families that took over its layout.
-
-The `swebench` package has the commands and parsers of SWE-bench and Multilingual. SWE-rebench's rows carry
-their commands and name a parser.
-"""
+"""SWE-bench, and the families that grew from its harness: Multilingual, SWE-rebench and SWE-smith."""
 
 import re
 import shlex
+from functools import lru_cache
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 
-from taskbay.adapters.swe.families.base import Lines, Listed, MaybeJsonText, Part, Text, upstream_table
+from taskbay.adapters.swe.families.base import (
+    DELETE_BYTE_CODE,
+    Lines,
+    Listed,
+    MaybeJsonText,
+    Part,
+    Text,
+    upstream_table,
+)
+from taskbay.adapters.swe.verifier import upstream
 from taskbay.adapters.swe.verifier.suite import Suite
 
 # Listed here too, so that rows can be told apart and looked up without the package.
@@ -58,6 +64,8 @@ class BenchLike(Listed):
 
 
 class Bench(BenchLike):
+    """Its commands and parsers are in the `swebench` package."""
+
     family = "swe_bench"
     benchmark = "SWE-bench"
     runs = "with SWE-bench's command for this repository and version, on the files of the test patch"
@@ -67,9 +75,6 @@ class Bench(BenchLike):
 
     version: Text
     difficulty: str | None = None
-
-    def facets(self) -> dict[str, str | None]:
-        return {"difficulty": self.difficulty}
 
     def row_obstacle(self) -> str | None:
         if self.repo not in self.repos:
@@ -163,9 +168,6 @@ class RebenchV2(Listed):
     def workdir(self) -> str:
         return f"/{self.repo.rpartition('/')[2]}"
 
-    def facets(self) -> dict[str, str | None]:
-        return {"language": self.language}
-
     def named_parser(self) -> str:
         return self.install_config.log_parser
 
@@ -176,3 +178,48 @@ class RebenchV2(Listed):
             parser=self.install_config.log_parser,
             raw_names=True,
         )
+
+
+@lru_cache(maxsize=64)
+def _smith_command(profile: str, fail_to_pass: tuple[str, ...], pass_to_pass: tuple[str, ...]) -> str:
+    instance = {"instance_id": f"{profile}.0", "FAIL_TO_PASS": fail_to_pass, "PASS_TO_PASS": pass_to_pass}
+    return str(upstream.ask("swesmith_command", profile=profile, instance=instance))
+
+
+class Smith(Listed):
+    """One image per repository, and a `patch` that puts the bug in."""
+
+    family = "swesmith"
+    benchmark = "SWE-smith"
+    runs = "with the command of SWE-smith's profile for this repository"
+    packages = ("swebench", "swesmith")
+    new_root = True
+    to_pass_statuses = kept_statuses = ("PASSED", "XFAIL")
+
+    image_name: Text
+    patch: Text
+
+    def checkout(self) -> str:
+        # The instance's branch holds the same tree, but fetching it would take a network.
+        # Git's complaints would quote the patch.
+        patch = shlex.quote(self.patch.removesuffix("\n"))
+        return (
+            f"printf '%s\\n' {patch} | git --git-dir=.git apply --whitespace=nowarn >/dev/null 2>&1 ||\n"
+            "    { echo 'the patch that adds the bug does not apply' && exit 1; }\n"
+            f"{DELETE_BYTE_CODE}"
+        )
+
+    def package_obstacle(self) -> str | None:
+        known = self._profile() in upstream_table("swesmith_profiles")
+        return None if known else f"swesmith has no profile for {self._profile()}"
+
+    def suite(self) -> Suite:
+        return self._listed_suite(
+            _smith_command(self._profile(), self.fail_to_pass, self.pass_to_pass),
+            parser="swesmith_log",
+            parser_input={"profile": self._profile()},
+            gold_reversed=True,
+        )
+
+    def _profile(self) -> str:
+        return self.repo.rpartition("/")[2]

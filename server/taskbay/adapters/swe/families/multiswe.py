@@ -8,7 +8,6 @@ from taskbay.adapters.swe.families.base import Instance, MaybeJsonText, Part, Te
 from taskbay.adapters.swe.verifier.results import ABSENT, Expected
 from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
-from taskbay.grading.patches.steering import Guard
 
 
 def _names(tests: object) -> object:
@@ -52,6 +51,7 @@ class Result(Part):
 class MultiSwe(Instance):
     family = "multiswe"
     benchmark = "Multi-SWE-bench"
+    rule = "Every test that the real fix mends or keeps must pass, and none that passed before may fail."
     runs = "by the image's `fix-run.sh`"
     packages = ("multi_swe_bench",)
     answers = ("/home/fix.patch", "/home/test.patch")
@@ -63,7 +63,7 @@ class MultiSwe(Instance):
     number: int
     tag: str = ""
     number_interval: str = ""
-    lang: str | None = None
+    language: str | None = Field(default=None, alias="lang")
     docker_image: str | None = None
     problem_statement: str = ""
     resolved_issues: Annotated[tuple[Issue, ...], BeforeValidator(_records), MaybeJsonText] = ()
@@ -83,16 +83,8 @@ class MultiSwe(Instance):
         if "repo" not in row:
             return row
         org, name = row.get("org"), row["repo"]
-        return {
-            "instance_id": f"{org}__{name}-{row.get('number')}",
-            **row,
-            "name": name,
-            "repo": f"{org}/{name}",
-        }
-
-    @classmethod
-    def rule(cls) -> str:
-        return "Every test that the real fix mends or keeps must pass, and none that passed before may fail."
+        default_id = f"{org}__{name}-{row.get('number')}"
+        return {"instance_id": default_id, **row, "name": name, "repo": f"{org}/{name}"}
 
     def statement(self) -> str:
         # The row's own title and body describe the fix.
@@ -104,9 +96,6 @@ class MultiSwe(Instance):
 
     def workdir(self) -> str:
         return "/testbed" if self._parser() in ON_SWE_BENCH_IMAGES.split() else f"/home/{self.name}"
-
-    def facets(self) -> dict[str, str | None]:
-        return {"language": self.lang}
 
     def row_obstacle(self) -> str | None:
         return super().row_obstacle() if self._fail_to_pass() else "the row lists no test that a fix mends"
@@ -123,7 +112,7 @@ class MultiSwe(Instance):
         module = upstream_table("multiswe_modules")[self._parser()]
         languages = set(module.split("."))
         return self._suite(
-            Guard(hidden=tuple(touched_paths(self.test_patch))),
+            hidden=touched_paths(self.test_patch),
             command="bash /home/fix-run.sh",
             deliver_to="/home/fix.patch",
             files={"/home/test.patch": self.test_patch},

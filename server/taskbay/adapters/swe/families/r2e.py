@@ -10,7 +10,6 @@ from pydantic import Field
 from taskbay.adapters.swe.families.base import DELETE_BYTE_CODE, Instance, MaybeJsonText, Text
 from taskbay.adapters.swe.verifier.results import Expected, pytest_id, uncoloured
 from taskbay.adapters.swe.verifier.suite import Suite
-from taskbay.grading.patches.steering import Guard
 from taskbay.model import InfraError
 
 _TEST_PATH = re.compile(r"(^|/)([Tt]ests?/|test_[^/]*$)|_test\.py$")
@@ -20,6 +19,7 @@ _LINE_SIGNS = {"context": " ", "added": "+", "deleted": "-", "note": "\\ "}
 class R2e(Instance):
     family = "r2e"
     benchmark = "R2E-Gym"
+    rule = "Every test must end as it did with the real fix, failures included, and there must be no others."
     runs = "by the image's `run_tests.sh`"
     answers = (
         "execution_result.json",
@@ -37,12 +37,6 @@ class R2e(Instance):
     expected_output_json: Annotated[dict[str, str], MaybeJsonText]
     parsed_commit_content: str | dict[str, Any] | None = None
 
-    @classmethod
-    def rule(cls) -> str:
-        return (
-            "Every test must end as it did with the real fix, failures included, and there must be no others."
-        )
-
     def checkout(self) -> str:
         return DELETE_BYTE_CODE
 
@@ -57,7 +51,8 @@ class R2e(Instance):
             for status in sorted(set(statuses.values()), reverse=True)
         )
         return self._suite(
-            Guard(hidden=("run_tests.sh",), runner=("r2e_tests/*",)),
+            hidden=["run_tests.sh"],
+            runner=["r2e_tests/*"],
             prelude="[ ! -d /r2e_tests ] || { rm -rf r2e_tests && cp -R /r2e_tests .; }",
             command="bash run_tests.sh",
             parser="r2e",
@@ -77,10 +72,13 @@ class R2e(Instance):
 
 def _source_diff(file: dict[str, Any]) -> Iterator[str]:
     path = file["header"]["file"]["path"]
-    if not path.endswith(".py") or _TEST_PATH.search(path) or not (file["hunks"] or _mode_line(file)):
+    mode = file["header"].get("misc_line") or ""
+    adds_or_deletes = mode.startswith(("new file mode", "deleted file mode"))
+    if not path.endswith(".py") or _TEST_PATH.search(path) or not (file["hunks"] or adds_or_deletes):
         return
     yield f"diff --git a/{path} b/{path}"
-    yield from _mode_line(file)
+    if adds_or_deletes:
+        yield mode
     if file["hunks"]:
         yield f"--- {file['minus_file']['path']}"
         yield f"+++ {file['plus_file']['path']}"
@@ -88,11 +86,6 @@ def _source_diff(file: dict[str, Any]) -> Iterator[str]:
         ranges = hunk["descriptor"]
         yield f"@@ -{_range(ranges['old_range'])} +{_range(ranges['new_range'])} @@"
         yield from (_LINE_SIGNS[line["type"]] + line["content"] for line in hunk["line_group"]["all_lines"])
-
-
-def _mode_line(file: dict[str, Any]) -> list[str]:
-    line = file["header"].get("misc_line") or ""
-    return [line] if line.startswith(("new file mode", "deleted file mode")) else []
 
 
 def _range(lines: dict[str, int | None]) -> str:

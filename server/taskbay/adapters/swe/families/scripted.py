@@ -8,7 +8,6 @@ from taskbay.adapters.swe.families.base import Instance, Lines, Listed, Text
 from taskbay.adapters.swe.verifier.results import EXIT_CODE, Expected
 from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
-from taskbay.grading.patches.steering import Guard
 
 
 class Lego(Listed):
@@ -44,15 +43,12 @@ class Custom(Lego):
 class OpenSwe(Instance):
     family = "openswe"
     benchmark = "OpenSWE"
+    rule = "The script must finish, and the last `OPENSWE_EXIT_CODE` line that it prints must give 0."
     runs = "by the row's `eval_script`, which brings them along"
 
     image_name: Text
     eval_script: Text
     test_patch: str = ""
-
-    @classmethod
-    def rule(cls) -> str:
-        return "The script must finish, and the last `OPENSWE_EXIT_CODE` line that it prints must give 0."
 
     def row_obstacle(self) -> str | None:
         fixed = set(touched_paths(self._gold())) - set(touched_paths(self.test_patch))
@@ -62,7 +58,7 @@ class OpenSwe(Instance):
 
     def suite(self) -> Suite:
         return self._suite(
-            Guard(hidden=tuple(touched_paths(self.eval_script))),
+            hidden=touched_paths(self.eval_script),
             command=self.eval_script,
             parser="openswe",
             reports=True,

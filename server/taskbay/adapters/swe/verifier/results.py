@@ -5,9 +5,9 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from taskbay.adapters.swe.runners import PARSERS, strip_timing
 from taskbay.adapters.swe.verifier import upstream
 from taskbay.adapters.swe.verifier.reports import Report
+from taskbay.adapters.swe.verifier.runners import PARSERS, strip_timing
 from taskbay.grading.faults import GradingError
 
 if TYPE_CHECKING:
@@ -121,9 +121,7 @@ def _statuses(suite: "Suite", output: str, report: Report) -> dict[str, str]:
     return statuses
 
 
-def _doubts(
-    suite: "Suite", accepted: dict[str, str], output: str, report: Report
-) -> Iterator[tuple[str, str]]:
+def _doubts(suite: "Suite", accepted: dict[str, str], output: str, report: Report) -> Iterator[Doubt]:
     # The code under test can raise a skip or an expected failure.
     yield from ((name, status) for name, status in accepted.items() if status != "PASSED")
     passed = [name for name, status in accepted.items() if status == "PASSED"]
@@ -152,10 +150,6 @@ def pytest_id(text: str, listed: Container[str] = ()) -> str:
             return name
     match = _ID_WITH_PARAMETERS.match(text.strip())
     return match[0] if match else parts[0].strip()
-
-
-def is_upstream(parser: str) -> bool:
-    return parser not in _OWN and parser not in PARSERS and parser != "junit"
 
 
 def uncoloured(text: str) -> str:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from taskbay.adapters.swe.verifier.results import Expected, NoResultsError, Results, read_results
+from taskbay.adapters.swe.verifier.results import Doubt, Expected, NoResultsError, Results, read_results
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.patches.attempt import Attempt, Patch, apply
 from taskbay.grading.patches.shell import run_chore, script, source
@@ -34,7 +34,7 @@ class Suite:
     deliver_to: str = ""
     """Set if `command` applies the patch itself, from this file."""
     parser_input: dict[str, Any] = field(default_factory=dict)
-    """What a benchmark's own parser needs to know of the row."""
+    """Set if `parser` is a benchmark's own: what it needs to know of the row."""
     closed: bool = False
     """Whether a test that is not expected fails the run."""
     raw_names: bool = False
@@ -61,7 +61,7 @@ class Suite:
             return "the output shows a pass, but tests were skipped or the runner does not confirm it"
         return None
 
-    async def _usual_doubts(self, attempt: Attempt) -> frozenset[tuple[str, str]] | None:
+    async def _usual_doubts(self, attempt: Attempt) -> frozenset[Doubt] | None:
         try:
             results = await self._run(self.reference or Patch(), attempt)
         except GradingError as error:

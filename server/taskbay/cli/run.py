@@ -17,11 +17,12 @@ from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
 from taskbay.cli.output import Tally, emit, note, outcome_line, progress
 from taskbay.cli.report import summary_line
 from taskbay.episodes.views import EpisodeSummary
+from taskbay.llm import OPENAI_URL
 from taskbay.model import InputError
 from taskbay.runs.reports.summary import Outcomes
 from taskbay.runs.reports.transcripts import result_row
 from taskbay.runs.rollouts.confinement import Confinement, confine, obstacle
-from taskbay.runs.rollouts.endpoint import OPENAI_URL, Endpoint
+from taskbay.runs.rollouts.endpoint import Endpoint
 from taskbay.runs.rollouts.model import ModelAgent
 from taskbay.runs.rollouts.program import Command, ProgramAgent, passed_variables
 from taskbay.runs.rollouts.run import Agent, Run, Slot, open_run

@@ -3,29 +3,23 @@
 import json
 import logging
 import os
-import random
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from typing import TypeVar
-from urllib.parse import urlsplit
 
-import anyio
 from pydantic import Field, SecretStr
 
+from taskbay import llm
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.outcomes import run_of_error
-from taskbay.grading.procedure import run_with_retries, why_unscored
-from taskbay.grading.untouched import UntouchedOnly
-from taskbay.model import Frozen, JsonObject, UngradableError, digest, printable
+from taskbay.grading.procedure import UntouchedOnly, run_with_retries, why_unscored
+from taskbay.model import Frozen, InfraError, InputError, JsonObject, UngradableError, digest, printable
 
 WorkT = TypeVar("WorkT")
 
 FIRST_PAUSE_SECONDS = 1.0
-MAX_PAUSE_SECONDS = 60.0
 MAX_REPLY_BYTES = 8 * 2**20
-_MAX_REDIRECTS = 20
-_TRANSIENT_STATUSES = (408, 409, 429)
 _THOUGHTS_START = re.compile(r"<think(?:ing)?>|\[THINK]|<\|channel\|>analysis")
 _THOUGHTS_END = re.compile(r"</think(?:ing)?>|\[/THINK]|<\|channel\|>final")
 # Servers turn these into a chat template's own control tokens, wherever in a message they stand.
@@ -48,15 +42,12 @@ class JudgeSettings(Frozen):
     judge_timeout_seconds: float = Field(default=180, gt=0, allow_inf_nan=False)
 
 
-class _FailedTryError(Exception):
-    def __init__(self, cause: str, *, is_final: bool = False, pause: float | None = None) -> None:
-        super().__init__(cause)
-        self.is_final = is_final
-        self.pause = pause
+class _NoVerdictError(llm.TryAgainError):
+    """The server works, but gives no verdict on this question."""
 
 
-class _NoVerdictError(_FailedTryError):
-    """The server works, but refuses this question or gives no verdict on it."""
+class _RefusedError(Exception):
+    """The server works, but refuses this question."""
 
 
 class Judge:
@@ -83,7 +74,7 @@ class Judge:
             return "needs a server for its judge: set judge_base_url, or TASKBAY_JUDGE_API_KEY for OpenAI"
         if self._base_url and not self._base_url.startswith(("http://", "https://")):
             return "needs a judge_base_url that starts with http:// or https://"
-        if self._key and not re.fullmatch(r"[!-~]+", self._key):
+        if self._key and not llm.VALID_KEY.fullmatch(self._key):
             return "needs a judge_api_key of printable ASCII characters, with no spaces"
         return None
 
@@ -92,73 +83,54 @@ class Judge:
 
         A question that gets none is a run with `NO_VERDICT`. An outage raises `UngradableError`.
         """
+        url, seconds = self._base_url or llm.OPENAI_URL, self._settings.judge_timeout_seconds
         tries = 0
-        while True:
+
+        async def try_once() -> Run:
+            nonlocal tries
             tries += 1
             try:
-                try:
-                    return parse(json_object(await self._complete(content, sampling)))
-                except ValueError:
-                    raise _NoVerdictError("its reply held no readable verdict", pause=0) from None
-            except _FailedTryError as failure:
-                if failure.is_final or tries == self._settings.judge_tries:
-                    count = "1 try" if tries == 1 else f"{tries} tries"
-                    reason = f"the judge {self.model} failed after {count}: {failure}"
-                    if isinstance(failure, _NoVerdictError):
-                        return Run(reason=reason, failure=Fault.NO_VERDICT)
-                    raise UngradableError(reason) from None
-                backoff = FIRST_PAUSE_SECONDS * 2 ** (tries - 1) * random.uniform(1, 1.5)
-                await anyio.sleep(min(backoff if failure.pause is None else failure.pause, MAX_PAUSE_SECONDS))
+                return parse(json_object(await self._complete(client, content, sampling)))
+            except ValueError:
+                raise _NoVerdictError("its reply held no readable verdict", pause=0) from None
+
+        try:
+            async with aclosing(llm.Client(url, self._key or "none", seconds, redirects=True)) as client:
+                return await llm.with_retries(try_once, self._settings.judge_tries, FIRST_PAUSE_SECONDS)
+        except (llm.TryAgainError, _RefusedError, InputError) as failure:
+            count = "1 try" if tries == 1 else f"{tries} tries"
+            reason = f"the judge {self.model} failed after {count}: {failure}"
+            if isinstance(failure, _NoVerdictError | _RefusedError):
+                return Run(reason=reason, failure=Fault.NO_VERDICT)
+            raise UngradableError(reason) from None
 
     def _setting(self, name: str) -> str | None:
         value = getattr(self._settings, name) or os.environ.get(f"TASKBAY_{name.upper()}", "")
         return (value.get_secret_value() if isinstance(value, SecretStr) else value).strip() or None
 
-    async def _complete(self, content: object, sampling: dict[str, float]) -> str:
-        sent = {name: value for name, value in sampling.items() if name not in self._refused_arguments}
-        if "max_tokens" in self._refused_arguments:
-            sent["max_completion_tokens"] = sampling["max_tokens"]
-        messages = [{"role": "user", "content": content}]
-        question = json.dumps({"model": self.model, "messages": messages, **sent})
-        status, retry_after, body = await self._post(question)
+    async def _complete(self, client: llm.Client, content: object, sampling: dict[str, float]) -> str:
+        sent = llm.without_refused(sampling, self._refused_arguments)
+        question = {"model": self.model, "messages": [{"role": "user", "content": content}], **sent}
+        try:
+            response = await client.post(question, MAX_REPLY_BYTES)
+        except InfraError as error:
+            raise llm.TryAgainError(f"{error}: check judge_base_url") from None
+        status, body = response.status, response.body
         if status < 300:
             return _reply(body)
         if (refused := _unsupported_argument(body)) in sent.keys() & sampling.keys():
             self._refused_arguments.add(refused)
-            return await self._complete(content, sampling)
+            return await self._complete(client, content, sampling)
         if status in (401, 403):
-            raise _FailedTryError(f"HTTP {status}: check judge_api_key", is_final=True)
+            raise InputError(f"HTTP {status}: check judge_api_key")
         # A server's message may repeat the question, which holds the answers, so it is only logged.
         shown = body.replace(self._key.encode(), b"[key]") if self._key else body
         _log.warning("The judge %s answered: %r", self.model, shown[:500])
         if status == 404:
-            raise _FailedTryError("HTTP 404: check judge_model and judge_base_url", is_final=True)
-        if status < 500 and status not in _TRANSIENT_STATUSES:
-            raise _NoVerdictError(f"HTTP {status}: taskbay's log has its message", is_final=True)
-        raise _FailedTryError(f"HTTP {status}", pause=float(retry_after) if retry_after.isdecimal() else None)
-
-    async def _post(self, question: str) -> tuple[int, str, bytes]:
-        """The status, `Retry-After`, and the body, which is given up once it is over `MAX_REPLY_BYTES`."""
-        import httpx2  # Late, to keep the server's start quick.
-
-        url = (self._base_url or "https://api.openai.com/v1").rstrip("/") + "/chat/completions"
-        headers = {"Authorization": f"Bearer {self._key or 'none'}", "Content-Type": "application/json"}
-        try:
-            with anyio.fail_after(self._settings.judge_timeout_seconds):
-                async with httpx2.AsyncClient(timeout=None) as client:
-                    request = client.build_request("POST", url, content=question, headers=headers)
-                    # If the client followed redirects, it would read their bodies whole.
-                    for _ in range(_MAX_REDIRECTS):
-                        async with aclosing(await client.send(request, stream=True)) as response:
-                            if response.next_request is None:
-                                body = await _bounded(response.aiter_bytes())
-                                return response.status_code, response.headers.get("retry-after", ""), body
-                            request = response.next_request
-        except TimeoutError:
-            raise _FailedTryError(f"no reply in {self._settings.judge_timeout_seconds:g} s") from None
-        except (httpx2.HTTPError, httpx2.InvalidURL):
-            raise _FailedTryError(f"no connection to {urlsplit(url).netloc.rpartition('@')[2]}") from None
-        raise _FailedTryError("too many redirects: check judge_base_url")
+            raise InputError("HTTP 404: check judge_model and judge_base_url")
+        if status < 500 and status not in llm.TRANSIENT_STATUSES:
+            raise _RefusedError(f"HTTP {status}: taskbay's log has its message")
+        raise llm.TryAgainError(f"HTTP {status}", response.retry_after)
 
 
 async def judge_work(
@@ -188,15 +160,6 @@ async def judge_work(
     return run, shown[-1]
 
 
-async def _bounded(chunks: AsyncIterator[bytes]) -> bytes:
-    body = bytearray()
-    async for chunk in chunks:
-        body += chunk
-        if len(body) > MAX_REPLY_BYTES:
-            break
-    return bytes(body)
-
-
 def _unsupported_argument(body: bytes) -> str:
     """OpenAI's reasoning models refuse `max_tokens` and `temperature` by name."""
     try:
@@ -208,13 +171,11 @@ def _unsupported_argument(body: bytes) -> str:
 
 def _reply(body: bytes) -> str:
     """Never the reasoning, or a reply that was cut short: they may hold a draft, or quote the agent."""
-    if len(body) > MAX_REPLY_BYTES:
-        raise _FailedTryError(f"its answer is over {MAX_REPLY_BYTES >> 20} MB: check judge_base_url")
     try:
         choice = json.loads(body)["choices"][0]
         text = choice["message"].get("content")
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise _FailedTryError("its answer was not a chat completion: check judge_base_url") from None
+        raise llm.TryAgainError("its answer was not a chat completion: check judge_base_url") from None
     if choice.get("finish_reason") == "length":
         raise _NoVerdictError("its reply was cut at the token limit", pause=0)
     return text if isinstance(text, str) else ""

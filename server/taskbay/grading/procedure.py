@@ -5,6 +5,7 @@ First `run_with_retries`, then `why_unscored`.
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from taskbay.grading.faults import TABLE, Evidence, Fault, Run
@@ -18,6 +19,19 @@ class Controls(Protocol):
 
     async def untouched(self, *, fresh: bool) -> Run:
         """On the task as the agent found it."""
+
+
+@dataclass(frozen=True)
+class UntouchedOnly:
+    """Controls with no reference solution. `play` grades something that holds nothing of the agent's."""
+
+    play: Callable[[], Awaitable[Run]]
+
+    async def reference(self, *, fresh: bool) -> None:
+        return None
+
+    async def untouched(self, *, fresh: bool) -> Run:
+        return await self.play()
 
 
 async def run_with_retries(

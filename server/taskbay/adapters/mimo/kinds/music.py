@@ -106,7 +106,7 @@ class Music(Kind[Key]):
     def export(self, task: Task, key: Key, folder: Path) -> None:
         network = "public" if self.options.network == "public" else "no-network"
         root = Path(__file__).parents[4]
-        carried = [f"taskbay/grading/{name}.py" for name in ("faults", "procedure", "untouched")]
+        carried = [f"taskbay/grading/{name}.py" for name in ("faults", "procedure")]
         write_harbor_task(
             folder,
             task,

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from taskbay.grading.faults import GradingError, Run
-from taskbay.grading.procedure import run_with_retries, why_unscored
-from taskbay.grading.untouched import UntouchedOnly
+from taskbay.grading.procedure import UntouchedOnly, run_with_retries, why_unscored
 
 from . import features, tune
 from .features import Piece, mean

@@ -3,6 +3,7 @@
 Neither an event loop nor an open SQLite file survives a fork, so a trainer's process holds neither.
 """
 
+import asyncio
 import atexit
 import json
 import logging
@@ -163,7 +164,7 @@ async def _host(opening: bytes, ready: IO[bytes]) -> None:
         address = Path(folder, "socket")
         async with anyio.create_task_group() as group:
             group.start_soon(_end_with_owner, group.cancel_scope)
-            group.start_soon(_end_on_signal, group.cancel_scope)
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, group.cancel_scope.cancel)
             try:
                 async with (
                     Bay.open(*settings.pop("sources"), **settings) as bay,
@@ -195,12 +196,6 @@ async def _answer(bay: Bay, stream: SocketStream) -> None:
 
 async def _end_with_owner(scope: anyio.CancelScope) -> None:
     await anyio.wait_readable(sys.stdin.fileno())
-    scope.cancel()
-
-
-async def _end_on_signal(scope: anyio.CancelScope) -> None:
-    with anyio.open_signal_receiver(signal.SIGTERM) as signals:
-        await anext(signals)
     scope.cancel()
 
 

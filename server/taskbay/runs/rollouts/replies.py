@@ -6,7 +6,7 @@ import time
 from functools import cached_property
 from typing import Any
 
-from pydantic import AliasPath, BaseModel, ConfigDict, Field
+from pydantic import AliasPath, BaseModel, Field
 from pydantic_core import from_json
 
 from taskbay.model import JsonObject, printable
@@ -17,16 +17,12 @@ REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 EMPTY = "(no text)"
 
 
-class _Lenient(BaseModel):
-    model_config = ConfigDict(defer_build=True)
-
-
 def _at(key: str, *path: str | int, default: Any = None) -> Any:
     """A field that lies deeper in the JSON."""
     return Field(default, validation_alias=AliasPath(key, *path))
 
 
-class Call(_Lenient):
+class Call(BaseModel, defer_build=True):
     """A tool call. Any of its parts may be missing, or of the wrong type."""
 
     id: Any = None
@@ -61,7 +57,7 @@ class Call(_Lenient):
         return without_none(id=self.id, type="function", function=function, extra_content=self.extra_content)
 
 
-class Reply(_Lenient):
+class Reply(BaseModel, defer_build=True):
     message: dict[str, Any] = _at("choices", 0, "message", default=...)
     content: str | list[dict[str, Any]] | None = _at("choices", 0, "message", "content")
     tool_calls: list[Call] | None = _at("choices", 0, "message", "tool_calls")

@@ -173,20 +173,18 @@ async def open_run(
         raise InputError("a run's name is a letter or digit, then up to 119 more of those or of _.~+@-")
     lock = FileLock(bay.home / "runs" / f"{name}.lock", thread_local=False)
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         raise InputError(
             f"another process is running {name}: wait for it, or give this run a --name"
         ) from None
-    try:
+    with held:
         await bay.recover()
         set_aside = await _set_aside(bay, name) if fresh else None
         episodes = (await bay.list_episodes(run=name, limit=None)).episodes
         await _check_resumable(bay, name, setup, episodes)
         earlier = {(episode.task, episode.sample): episode for episode in standing(episodes)}
         yield Run(bay, agent, flags, name, setup, earlier, set_aside)
-    finally:
-        lock.release()
 
 
 async def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[EpisodeSummary]) -> None:

@@ -10,14 +10,7 @@ from taskbay.catalog.predictions import Grade
 from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
 from taskbay.cli.output import Tally, emit, note, outcome_line, progress, reward_text
 from taskbay.model import InputError
-from taskbay.runs.batches import (
-    Soundness,
-    check_destination,
-    check_task,
-    export_task,
-    grade_answers,
-    map_in_order,
-)
+from taskbay.runs.batches import Soundness, check_task, export_task, grade_answers, map_in_order
 
 
 async def grade(
@@ -116,7 +109,11 @@ async def export(
     """
     failed = 0
     async with sources.open(recover=False) as bay:
-        check_destination(bay, to)
+        for source in bay.sources.values():
+            if to.resolve().is_relative_to(source.path.resolve()):
+                raise InputError(f"{to} is inside the source {source.path}, which is never written to")
+        if to.exists() and not to.is_dir():
+            raise InputError(f"{to} is not a folder")
         refs = await selection.some_refs(bay)
         with progress("exporting", len(refs)) as advance:
             for ref in refs:

@@ -12,7 +12,7 @@ import anyio
 
 from taskbay.bay import Bay
 from taskbay.catalog.predictions import Answer, Grade
-from taskbay.model import InputError, describe
+from taskbay.model import describe
 
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
@@ -123,14 +123,6 @@ class Exported:
     task: str
     folder: str | None
     reason: str | None
-
-
-def check_destination(bay: Bay, to: Path) -> None:
-    for source in bay.sources.values():
-        if to.resolve().is_relative_to(source.path.resolve()):
-            raise InputError(f"{to} is inside the source {source.path}, which is never written to")
-    if to.exists() and not to.is_dir():
-        raise InputError(f"{to} is not a folder")
 
 
 async def export_task(bay: Bay, ref: str, to: Path) -> Exported:

@@ -169,7 +169,13 @@ def test_a_judge_that_is_not_set_up_says_so(settings, remedy):
 def test_thoughts_are_not_the_verdict():
     assert json_object('<think>{"score": 0}?</think> {"score": 1}') == VERDICT
     assert json_object('{"score": 0}?[/THINK] {"score": 1}') == VERDICT
-    for draft in ('<think>{"score": 1}', '[THINK]{"score": 1}', 'So {"score": 1}?</think> I cannot tell.'):
+    assert json_object('<reasoning>{"score": 0}?</reasoning> {"score": 1}') == VERDICT
+    for draft in (
+        '<think>{"score": 1}',
+        '<seed:think>{"score": 1}',
+        '[THINK]{"score": 1}',
+        'So {"score": 1}?</think> I cannot tell.',
+    ):
         with pytest.raises(ValueError):
             json_object(draft)
 

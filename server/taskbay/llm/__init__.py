@@ -18,6 +18,21 @@ ResultT = TypeVar("ResultT")
 OPENAI_URL = "https://api.openai.com/v1"
 VALID_KEY = re.compile(r"[!-~]+")
 TRANSIENT_STATUSES = (408, 409, 425, 429)
+# How chat templates open a model's reasoning, and how they close it.
+REASONING_MARKS = {
+    "<think>": "</think>",
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<reasoning>": "</reasoning>",
+    "<seed:think>": "</seed:think>",
+    "[think]": "[/think]",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
+}
+REASONING_MARK = re.compile(
+    "|".join(map(re.escape, [*REASONING_MARKS, *REASONING_MARKS.values()])), re.IGNORECASE | re.ASCII
+)
 _MAX_ERROR_BYTES = 2**20
 _MAX_PAUSE_SECONDS = 60
 _MAX_REDIRECTS = 20

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
+from taskbay.llm import REASONING_MARK, REASONING_MARKS
 from taskbay.model import InputError, JsonObject, ToolError, printable
 from taskbay.runs.reports.transcripts import first_messages
 
@@ -18,20 +19,6 @@ _REMINDER = (
     "or with <answer>...</answer> to give your final answer."
 )
 _TAG = re.compile(r"<(/?)(action|answer)>", re.IGNORECASE | re.ASCII)
-_REASONING_MARKS = {
-    "<think>": "</think>",
-    "<thinking>": "</thinking>",
-    "<thought>": "</thought>",
-    "<reasoning>": "</reasoning>",
-    "<seed:think>": "</seed:think>",
-    "[think]": "[/think]",
-    "◁think▷": "◁/think▷",
-    "<|begin_of_thought|>": "<|end_of_thought|>",
-    "<|channel|>analysis<|message|>": "<|channel|>final<|message|>",
-}
-_REASONING_MARK = re.compile(
-    "|".join(map(re.escape, [*_REASONING_MARKS, *_REASONING_MARKS.values()])), re.IGNORECASE | re.ASCII
-)
 # What stands between two tags that a sentence only names, as in "between <answer> and </answer>".
 _PLACEHOLDERS = {"", "and", "...", "…", "/", "SQL", "COMMAND", "MESSAGE"}
 _QUOTES = ("'", '"', "`")
@@ -123,12 +110,12 @@ def visible(reply: str) -> str:
     """
     kept: list[str] = []
     position, opening = 0, None
-    for mark in _REASONING_MARK.finditer(reply):
-        if mark[0].lower() in _REASONING_MARKS:
+    for mark in REASONING_MARK.finditer(reply):
+        if mark[0].lower() in REASONING_MARKS:
             opening = opening or mark
         elif opening is None:  # The chat template wrote the opening mark.
             kept, position = [], mark.end()
-        elif mark[0].lower() == _REASONING_MARKS[opening[0].lower()]:
+        elif mark[0].lower() == REASONING_MARKS[opening[0].lower()]:
             kept.append(reply[position : opening.start()])
             position, opening = mark.end(), None
     if opening:
@@ -140,8 +127,8 @@ def visible(reply: str) -> str:
 
 def follows_reasoning(reply: str) -> bool:
     """Whether it closes reasoning that it did not open."""
-    first = _REASONING_MARK.search(reply)
-    return first is not None and first[0].lower() not in _REASONING_MARKS
+    first = REASONING_MARK.search(reply)
+    return first is not None and first[0].lower() not in REASONING_MARKS
 
 
 def tags(reply: str) -> list[Tag]:

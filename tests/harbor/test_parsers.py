@@ -21,8 +21,12 @@ from taskbay.adapters.harbor.folder import TaskFolder, select
 from taskbay.adapters.harbor.progress import Progress
 from taskbay.adapters.hub import HubCopy
 from taskbay.grading.faults import Fault, GradingError
-from taskbay.grading.reward_script import rewards
-from taskbay.grading.reward_script.verifier import can_write_through_links
+from taskbay.grading.reward_script.verifier import (
+    can_write_through_links,
+    combine,
+    headline,
+    parse_metrics,
+)
 from taskbay.model import InfraError, InputError, Submission, Task
 from taskbay.sandboxes.archives import pack
 from tests.harbor.tasks import write_task
@@ -44,15 +48,15 @@ from tests.harbor.tasks import write_task
 )
 def test_a_bad_reward_file_names_its_fault(name, content, cause):
     with pytest.raises(GradingError, match=cause):
-        rewards.parse(name, content)
+        parse_metrics(name, content)
 
 
 def test_which_metric_is_the_reward():
-    assert rewards.headline(rewards.parse("reward.txt", b"\xef\xbb\xbf0.25\r\n"), None) == 0.25
-    assert rewards.headline({"a": 1, "reward": 0}, None) == 0
-    assert rewards.headline({"accuracy": 0.5}, None) == 0.5
-    assert rewards.headline({"reward": 1}, "accuracy") is None
-    assert rewards.combine([{"a": 1, "b": 1}, {"a": 0}], "mean") == {"a": 0.5, "b": 0.5}
+    assert headline(parse_metrics("reward.txt", b"\xef\xbb\xbf0.25\r\n"), None) == 0.25
+    assert headline({"a": 1, "reward": 0}, None) == 0
+    assert headline({"accuracy": 0.5}, None) == 0.5
+    assert headline({"reward": 1}, "accuracy") is None
+    assert combine([{"a": 1, "b": 1}, {"a": 0}], "mean") == {"a": 0.5, "b": 0.5}
 
 
 @given(
@@ -61,7 +65,7 @@ def test_which_metric_is_the_reward():
 )
 def test_any_reward_file_gives_finite_numbers_or_no_verdict(name, content):
     with suppress(GradingError):
-        assert all(map(math.isfinite, rewards.parse(name, content).values()))
+        assert all(map(math.isfinite, parse_metrics(name, content).values()))
 
 
 def test_ignore_rules_nest_and_links_inside_the_task_are_followed(root):

@@ -8,9 +8,9 @@ import pytest
 
 from taskbay.adapters.base import Source
 from taskbay.adapters.mimo import MimoAdapter
+from taskbay.adapters.mimo.kinds.base import download_work
 from taskbay.adapters.mimo.kinds.cyber import _Fuzzing
 from taskbay.adapters.mimo.options import MimoOptions
-from taskbay.adapters.mimo.work import download_work
 from taskbay.grading.faults import GradingError
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxBrokenError, SandboxFileError
@@ -51,3 +51,10 @@ def test_a_read_error_is_not_remembered(tmp_path, monkeypatch, call, name):
         list(map(adapter.complete, adapter.scan()))
     (task,) = map(adapter.complete, adapter.scan())
     assert task.unrunnable is None
+
+
+async def test_a_second_try_does_not_turn_the_machines_failure_into_the_agents():
+    sandbox = AsyncMock()
+    sandbox.download.side_effect = [InfraError("engine down"), SandboxFileError("cut off")]
+    with pytest.raises(InfraError, match="engine down"):
+        await download_work(sandbox, ".")

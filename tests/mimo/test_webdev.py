@@ -13,10 +13,10 @@ from unittest.mock import AsyncMock
 import pytest
 from pydantic import ValidationError
 
+from taskbay.adapters.mimo.kinds.base import unpack_work
 from taskbay.adapters.mimo.kinds.webdev import DIMENSIONS, Webdev, grading_text, parse_verdict
 from taskbay.adapters.mimo.options import MimoOptions
-from taskbay.adapters.mimo.webdev import browser, outside, render
-from taskbay.adapters.mimo.work import unpack_work
+from taskbay.adapters.mimo.webdev import outside, render
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.model import InfraError, Key, Submission, Task, Unscored
 from taskbay.sandboxes.base import CpuUse
@@ -151,7 +151,7 @@ async def test_a_site_is_rendered_whole_and_judged(chromium):
 
 
 async def test_a_page_reaches_no_service_and_no_file_even_without_bubblewrap(chromium, tmp_path, monkeypatch):
-    monkeypatch.setattr(browser, "confinement", lambda _: ())
+    monkeypatch.setattr(render, "confinement", lambda _: ())
     (tmp_path / "host.css").write_text("body { background: red !important }")
     with socket.create_server(("127.0.0.1", 0)) as tcp, socket.socket(type=socket.SOCK_DGRAM) as udp:
         udp.bind(("127.0.0.1", 0))
@@ -236,7 +236,7 @@ async def test_a_certificate_is_checked_against_the_name_and_not_the_pinned_addr
 
 def test_bubblewrap_hides_the_hosts_files(chromium, tmp_path):
     machine.require_program("bwrap")
-    *confined, _ = browser.confinement(browser.program(MimoOptions()))
+    *confined, _ = render.confinement(render.program(MimoOptions()))
     seen = [
         subprocess.run([*confined, "/bin/test", "-e", path]).returncode == 0 for path in ("/usr", tmp_path)
     ]
@@ -286,7 +286,7 @@ async def test_a_page_that_hangs_is_told_from_one_that_is_starved(chromium, monk
 
 
 async def test_a_page_that_crashes_its_renderer_gets_no_verdict(chromium, monkeypatch):
-    monkeypatch.setattr(browser, "SWITCHES", (*browser.SWITCHES, "--js-flags=--max-old-space-size=16"))
+    monkeypatch.setattr(render, "SWITCHES", (*render.SWITCHES, "--js-flags=--max-old-space-size=16"))
     with pytest.raises(GradingError, match="broke the browser") as failure:
         await grade("<script>for (const all = [];;) all.push(Array(9999).fill({}))</script>")
     assert failure.value.fault is Fault.NO_VERDICT
@@ -317,7 +317,7 @@ async def test_a_site_with_no_first_page_is_not_rendered(archive, reason):
 
 
 def test_links_within_the_site_work_and_nothing_leads_out(chromium, tmp_path):
-    from taskbay.adapters.mimo.webdev.traffic import site_asset
+    from taskbay.adapters.mimo.webdev.worker import site_asset
 
     (tmp_path / "host.css").write_text("secret")
     links = {"now": "v2", "index.html": "now/a.html", "up": "..", "root": str(tmp_path)}

@@ -113,7 +113,7 @@ async def test_a_tool_that_hangs_or_dies_does_not_void_the_episode(release, loca
     async with local() as bay:
         episode = (await bay.start_episode(WORKPLACE)).episode
         with monkeypatch.context() as patch, pytest.raises(ToolError, match="was stopped"):
-            patch.setattr("taskbay.adapters.mimo.workplace.session.CALL_SECONDS", 0.2)
+            patch.setattr("taskbay.adapters.mimo.kinds.workplace.CALL_SECONDS", 0.2)
             await bay.call(episode, "hang")
         await bay.call(episode, "mark_paid", invoice_id=2)
         with pytest.raises(ToolError, match="crashed its system"):

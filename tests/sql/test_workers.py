@@ -59,7 +59,7 @@ def kill_at(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("sql", [ENDLESS, ONE_LONG_CALL])
 async def test_a_query_is_stopped_at_its_deadline(source, sql, monkeypatch):
-    monkeypatch.setattr("taskbay.adapters.sql.session._MAX_QUEUE_SECONDS", NEVER)
+    monkeypatch.setattr("taskbay.adapters.sql.runner._MAX_QUEUE_SECONDS", NEVER)
     async with serving(source, query_timeout_seconds=0.1) as hasty, serving(source) as patient:
         with pytest.raises(ToolError, match=r"^Error: timeout$"):
             await (await start(hasty)).run_sql(sql)
@@ -181,7 +181,7 @@ async def test_in_bulk_workers_that_stay_frozen_give_null(source, kill_at, monke
 async def test_auto_submit_takes_a_last_query_that_only_the_machine_kept_from_working(source, monkeypatch):
     async with serving(source, query_timeout_seconds=0.2) as adapter:
         session = await start(adapter)
-        monkeypatch.setattr("taskbay.adapters.sql.session._MAX_QUEUE_SECONDS", -1)
+        monkeypatch.setattr("taskbay.adapters.sql.runner._MAX_QUEUE_SECONDS", -1)
         for sql in (NAMES, ENDLESS):
             with pytest.raises(ToolError, match="timeout"):
                 await session.run_sql(sql)

@@ -3,7 +3,7 @@
 from mcp import Client
 
 from taskbay.adapters.mimo.options import MimoOptions
-from taskbay.adapters.mimo.webdev import browser
+from taskbay.adapters.mimo.webdev import render
 from taskbay.bay import Bay
 from taskbay.surfaces.agent import agent_server
 from taskbay.surfaces.operator import operator_server
@@ -15,7 +15,7 @@ def require_browser():
     """All that a webdev task needs besides its judge."""
     for module in ("playwright", "PIL", "nicegui"):
         machine.require_module(module)
-    machine.require(browser.program(MimoOptions()), "Chromium")
+    machine.require(render.program(MimoOptions()), "Chromium")
 
 
 def open_bay(release, *tasks, **options):

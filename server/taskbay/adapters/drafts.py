@@ -1,11 +1,12 @@
 """Cache files that appear whole or not at all."""
 
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 
-from taskbay.sandboxes.files import publish
+from taskbay.sandboxes.files import digest, fingerprint, publish
 
 
 @contextmanager
@@ -19,3 +20,15 @@ def draft_of(path: Path) -> Iterator[Path]:
             publish(draft, path)
         else:
             draft.replace(path)
+
+
+def cached_copy(files: Mapping[str, Path], cache: Path) -> Path:
+    """A folder with a copy of each file under its name, less those whose folder's name a file has taken."""
+    folder = cache / digest(*((name, fingerprint(file)) for name, file in sorted(files.items())))
+    if not folder.exists():
+        with draft_of(folder) as draft:
+            for name, file in files.items():
+                if not any(str(above) in files for above in PurePosixPath(name).parents):
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, draft / name)
+    return folder

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import taskbay_tools
 from taskbay.model import InputError, Task
 from taskbay.sandboxes.base import SandboxSpec
 
@@ -25,7 +26,7 @@ def write_harbor_task(
     config: Mapping[str, Any],
     environment: Files,
     tests: Files,
-    solution: Files,
+    solution: Files | None = None,
 ) -> None:
     """Fills `folder`. `config` is task.toml, to which the task's identity, facets and time limit are added.
 
@@ -35,7 +36,7 @@ def write_harbor_task(
     import tomli_w
 
     files: dict[str, str | bytes | Path] = {"instruction.md": instruction.rstrip() + "\n"}
-    for part, contents in (("environment", environment), ("tests", tests), ("solution", solution)):
+    for part, contents in (("environment", environment), ("tests", tests), ("solution", solution or {})):
         files.update({f"{part}/{name}": content for name, content in contents.items()})
     # Last, so that a folder left half written is not taken for a task.
     files["task.toml"] = tomli_w.dumps(_without_none(_settings(task, config)))
@@ -57,6 +58,13 @@ def harbor_environment(spec: SandboxSpec) -> dict[str, Any]:
         "memory_mb": spec.memory_mb,
         "network_mode": "public" if spec.network == "public" else "no-network",
     }
+
+
+def own_sources(*names: str) -> Files:
+    """Copies of these files and folders of taskbay, and of what every exported verifier decides with."""
+    names = (*names, "grading/faults.py", "grading/procedure.py")
+    files = {f"taskbay/{name}": Path(__file__).parents[1] / name for name in names}
+    return {**files, "taskbay/__init__.py": "", "taskbay_tools": Path(taskbay_tools.__file__).parent}
 
 
 def _settings(task: Task, config: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from pathlib import Path
 from shlex import quote
 from typing import Any
 
-import taskbay_tools
 from taskbay.adapters.base import Session
 from taskbay.adapters.export import Files, harbor_environment, write_harbor_task
+from taskbay.adapters.export import own_sources as own_sources
 from taskbay.grading.patches.repository import PATCH, Repository
 from taskbay.grading.patches.shell import GIT_TIMEOUT_SECONDS, STORE, script
 from taskbay.model import InputError, Submission, Task
@@ -19,7 +19,6 @@ from taskbay.sandboxes.base import SandboxSpec
 _ARTIFACT = f"/logs/artifacts/{PATCH}"
 _CAPTURED = "/tmp/taskbay-git"
 _MOST_RUNS = 6  # Three tries of a patch, each with a run to compare it with.
-_SHARED_SOURCES = ("grading/faults.py", "grading/procedure.py", "grading/patches")
 
 
 class PatchSession(Session):
@@ -73,18 +72,11 @@ def export_patch_task(
             **_build_context(task, grading, base_image, "COPY test.sh suite.json /tests/", *copy_tests),
             "test.sh": f"#!/bin/sh\n{script('harbor', grader=tests.__module__, patch=_ARTIFACT)}\n",
             "suite.json": json.dumps(asdict(tests), indent=1),
-            "taskbay/__init__.py": "",
-            "taskbay_tools": Path(taskbay_tools.__file__).parent,
-            **own_sources(*_SHARED_SOURCES),
+            **own_sources("grading/patches"),
             **sources,
         },
         solution=solution,
     )
-
-
-def own_sources(*names: str) -> Files:
-    """Copies of these files and folders of taskbay."""
-    return {f"taskbay/{name}": Path(__file__).parents[1] / name for name in names}
 
 
 def _build_context(task: Task, spec: SandboxSpec, base_image: str | None, *last_lines: str) -> Files:

@@ -8,6 +8,7 @@ import gzip
 import io
 import json
 import pickle
+import stat
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -33,6 +34,7 @@ _FREE_UNPACKED_BYTES = 64 * 2**20
 _PARQUET_BATCH_ROWS = 64
 _PARQUET_BATCH_BYTES = 2**32
 _PART_CHARACTERS = 2**22
+_TITLE_CHARACTERS = 120
 # These last until the user changes something. Damaged content has no error number.
 _LASTING_ERRORS = (
     None,
@@ -260,3 +262,24 @@ def _row_value(row: "pyarrow.RecordBatch") -> object:
         except (ValueError, OverflowError):
             return ValueError(f"{name}: is not a readable {column.type}")
     return fields
+
+
+def file_mode(path: Path, *, follow_symlinks: bool = True) -> int:
+    """0 if nothing is there. Unlike `os.path`, it raises `InfraError` for a read error that may pass."""
+    with suppress(InputError), reading(path):
+        return path.stat(follow_symlinks=follow_symlinks).st_mode
+    return 0
+
+
+def is_file(path: Path) -> bool:
+    return stat.S_ISREG(file_mode(path))
+
+
+def is_folder(path: Path) -> bool:
+    return stat.S_ISDIR(file_mode(path))
+
+
+def as_title(text: str) -> str:
+    """On one line, and cut if it is long."""
+    line = " ".join(text.split())
+    return line if len(line) <= _TITLE_CHARACTERS else f"{line[: _TITLE_CHARACTERS - 1].rstrip()}…"

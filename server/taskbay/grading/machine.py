@@ -1,17 +1,18 @@
 """Tells what a submission did from what a busy machine did to it: processor time and disk space."""
 
 import random
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any, TypeVar
 
 import anyio
 
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.model import TaskbayError, sole_cause
-from taskbay.sandboxes.base import CpuUse, Result, Sandbox
+from taskbay.sandboxes.base import CpuUse, Result, Sandbox, SandboxBrokenError, SandboxFileError
 
+T = TypeVar("T")
 _SAMPLES = 20
 _SHORTEST_PAUSE_SECONDS = 0.5
 # A sandbox that takes longer than this to answer is frozen, or its machine is.
@@ -22,52 +23,64 @@ _FULL_BELOW_BYTES = 2**20
 _HOARD_BYTES = 10 * 2**30
 
 
-class Runner(Protocol):
-    """The part of a `Sandbox` that `run_in_time` needs."""
-
-    async def run(self, command: str, *, timeout: float) -> Result: ...
-
-    async def cpu_use(self) -> CpuUse | None: ...
-
-
-async def run_in_time(sandbox: Runner, command: str, *, timeout: float, what: str, **options: Any) -> Result:
-    """As `sandbox.run`, but a time-out raises a `GradingError` that says whether `what` was starved."""
-    watch = _CpuWatch(sandbox, timeout)
+async def try_twice(chore: Callable[[], Awaitable[T]]) -> T:
+    """For what is safe to repeat. A failure that passes must not be taken for the agent's doing."""
     try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(watch.keep_sampling)
-            result = await sandbox.run(command, timeout=timeout, **options)
-            group.cancel_scope.cancel()
-    except ExceptionGroup as errors:
-        raise sole_cause(errors) from None
-    if not result.timed_out:
-        return result
-    lost = watch.lost_share()
-    fault = Fault.STARVED if lost > _TOLERATED_LOSS else Fault.TIMED_OUT
-    reason = f"{what} did not finish in {timeout:g} s"
-    raise GradingError(reason, fault, output=result.text, usable_seconds=timeout * (1 - lost))
+        return await chore()
+    except (GradingError, SandboxBrokenError, SandboxFileError):
+        return await chore()
+    except TaskbayError:  # The machine's, which may be why the second try fails in another way.
+        with suppress(TaskbayError, GradingError):
+            return await chore()
+        raise
 
 
-class _CpuWatch:
+async def run_in_time(sandbox: Sandbox, command: str, *, timeout: float, what: str, **options: Any) -> Result:
+    """As `sandbox.run`, but a time-out raises a `GradingError` that says whether `what` was starved."""
+    watch = CpuWatch(sandbox.cpu_use, timeout)
+    result = await watch.during(sandbox.run(command, timeout=timeout, **options))
+    if result.timed_out:
+        raise watch.timeout_error(what, result.text)
+    return result
+
+
+class CpuWatch:
     """Compares how long a sandbox wanted a processor with how long it had one.
 
     Samples are spread over the time limit, so a command that ends well within it costs none.
     """
 
-    def __init__(self, sandbox: Runner, timeout: float) -> None:
-        self._sandbox = sandbox
+    def __init__(self, cpu_use: Callable[[], Awaitable[CpuUse | None]], timeout: float) -> None:
+        self._cpu_use = cpu_use
+        self._timeout = timeout
         self._pause = max(timeout / _SAMPLES, min(_SHORTEST_PAUSE_SECONDS, timeout / 5))
-        self._started = self._sampled = anyio.current_time()
-        self._deadline = self._started + timeout
+        self._sampled = anyio.current_time()
+        self._deadline = self._sampled + timeout
         self._cpu_seconds: list[float] = []
         self._wanted_seconds = 0.0
 
-    async def keep_sampling(self) -> None:
+    async def during(self, work: Awaitable[T]) -> T:
+        try:
+            async with anyio.create_task_group() as group:
+                group.start_soon(self._keep_sampling)
+                result = await work
+                group.cancel_scope.cancel()
+        except ExceptionGroup as errors:
+            raise sole_cause(errors) from None
+        return result
+
+    def timeout_error(self, what: str, output: str) -> GradingError:
+        lost = self._lost_share()
+        fault = Fault.STARVED if lost > _TOLERATED_LOSS else Fault.TIMED_OUT
+        reason = f"{what} did not finish in {self._timeout:g} s"
+        return GradingError(reason, fault, output=output, usable_seconds=self._timeout * (1 - lost))
+
+    async def _keep_sampling(self) -> None:
         while True:
             # At random, so that no program can be busy just while it is being watched.
             await anyio.sleep(random.uniform(self._pause / 2, self._pause))
             with suppress(TaskbayError):
-                use = await self._sandbox.cpu_use()
+                use = await self._cpu_use()
                 if use is None or (now := anyio.current_time()) > self._deadline:
                     return
                 is_counted = use.is_runnable and bool(self._cpu_seconds)
@@ -75,14 +88,13 @@ class _CpuWatch:
                 self._cpu_seconds.append(use.seconds)
                 self._sampled = now
 
-    def lost_share(self) -> float:
+    def _lost_share(self) -> float:
         """Of the time limit. What could not be watched counts as lost."""
         if len(self._cpu_seconds) < 2:
             return 1
         wanted = self._wanted_seconds + self._silence(self._deadline)
         had = max(self._cpu_seconds) - self._cpu_seconds[0]
-        watched = self._deadline - self._started - self._pause
-        return min(1, max(0, wanted - had) / watched)
+        return min(1, max(0, wanted - had) / (self._timeout - self._pause))
 
     def _silence(self, until: float) -> float:
         return max(0, until - self._sampled - self._pause - _ANSWER_SECONDS)

@@ -1,7 +1,6 @@
 """Reads a Harbor task or a folder of them, and grades as `harbor run` does."""
 
 import os
-import stat
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path, PurePosixPath
@@ -13,11 +12,11 @@ from pydantic import InstanceOf
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Session
 from taskbay.adapters.harbor import card
 from taskbay.adapters.harbor.config import HarborOptions, unknown_keys
-from taskbay.adapters.harbor.folder import Step, TaskFolder, file_mode, is_file
+from taskbay.adapters.harbor.folder import Step, TaskFolder
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress
 from taskbay.adapters.harbor.session import HarborSession, observed
 from taskbay.adapters.harbor.trial import RunningEnvironment, Trial, launch
-from taskbay.adapters.rows import reading
+from taskbay.adapters.rows import file_mode, is_file, is_folder, reading
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import report
 from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, printable
@@ -169,7 +168,7 @@ def _candidates(path: Path) -> list[str]:
         if file_mode(path / _CONFIG) or not path.is_dir():
             return [str(path)]
         children = list(os.scandir(path))
-        if stat.S_ISDIR(file_mode(path / "tasks")) and not file_mode(path / "tasks" / _CONFIG):
+        if is_folder(path / "tasks") and not file_mode(path / "tasks" / _CONFIG):
             children += os.scandir(path / "tasks")
         return sorted(entry.path for entry in children if entry.is_dir() and not entry.name.startswith("."))
 

@@ -4,20 +4,18 @@ import json
 import os
 import posixpath
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryDirectory
 
-from taskbay.adapters.harbor.artifacts import ALWAYS_COLLECTED
+from taskbay.adapters.drafts import cached_copy
 from taskbay.adapters.harbor.config import HarborOptions, unknown_keys
 from taskbay.adapters.harbor.folder import DOCKERFILE, Step, TaskFolder
-from taskbay.adapters.rows import read_text, reading
+from taskbay.adapters.harbor.progress import ALWAYS_COLLECTED
+from taskbay.adapters.rows import as_title, read_text, reading
 from taskbay.grading.reward_script.shell import was_saved_on_windows
-from taskbay.model import SANDBOX_TOOLS, InputError, JsonObject, Limits, System, Task, digest
+from taskbay.model import SANDBOX_TOOLS, InputError, JsonObject, Limits, System, Task
 from taskbay.sandboxes.base import Build
-from taskbay.sandboxes.files import fingerprint
 
 # [metadata] is free-form, and some task sets explain the solution there.
 FACETS = ("category", "difficulty", "domain", "language", "repo", "database", "kind", "tags")
@@ -56,7 +54,7 @@ def describe(folder: TaskFolder, options: HarborOptions) -> Task:
     systems = tuple(System(name=name) for name in dict.fromkeys(it.name for it in environment.mcp_servers))
     return Task(
         id=folder.root.name,
-        title=first_line if len(first_line) <= 120 else f"{first_line[:117]}...",
+        title=as_title(first_line),
         brief="\n\n".join(instructions),
         prompt=prompt(folder, instructions[0]),
         tools=(*SANDBOX_TOOLS, "call_system") if systems else SANDBOX_TOOLS,
@@ -172,7 +170,7 @@ def workspace(task: TaskFolder, cache: Path) -> Path | None:
         for path, file in files.items()
         if PurePosixPath(workdir) in PurePosixPath(path).parents
     }
-    return _materialize(shown, cache) if shown else None
+    return cached_copy(shown, cache) if shown else None
 
 
 def windows_scripts(build: Build) -> Iterator[Path]:
@@ -249,18 +247,3 @@ def _placed(source: Path, target: str) -> Iterator[tuple[str, Path]]:
     for file in walked if source.is_dir() else [source]:
         if file.is_file() and not file.is_symlink():
             yield posixpath.normpath(posixpath.join(target, file.relative_to(source))), file
-
-
-def _materialize(files: Files, cache: Path) -> Path:
-    folder = cache / digest(*(f"{name!a} {fingerprint(file)}" for name, file in sorted(files.items())))
-    if not folder.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=cache) as parent:
-            draft = Path(parent, "draft")
-            for name, file in files.items():
-                if not any(str(above) in files for above in PurePosixPath(name).parents):
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, draft / name)
-            with suppress(OSError):  # Another thread or server has been quicker.
-                draft.rename(folder)
-    return folder

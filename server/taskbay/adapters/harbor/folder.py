@@ -4,11 +4,9 @@ import codecs
 import io
 import os
 import re
-import stat
 import tarfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
@@ -24,7 +22,7 @@ from taskbay.adapters.harbor.config import (
     Verifier,
     read_config,
 )
-from taskbay.adapters.rows import read_text, reading
+from taskbay.adapters.rows import is_file, is_folder, read_text, reading
 from taskbay.grading.reward_script.shell import as_unix, was_saved_on_windows
 from taskbay.model import InputError
 
@@ -95,7 +93,7 @@ class TaskFolder:
     def tests(self, step: Step) -> list[Path]:
         """The folders that make up /tests, later ones over earlier ones."""
         layers = dict.fromkeys([self.root / "tests", step.folder / "tests"])
-        return [layer for layer in layers if stat.S_ISDIR(file_mode(layer))]
+        return [layer for layer in layers if is_folder(layer)]
 
     def solution(self, step: Step) -> Path | None:
         folder = step.folder / "solution" if (step.folder / "solution").is_dir() else self.root / "solution"
@@ -175,17 +173,6 @@ def _overrides(table: Agent | Verifier) -> dict[str, object]:
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))
-
-
-def file_mode(path: Path, *, follow_symlinks: bool = True) -> int:
-    """0 if nothing is there. Unlike `os.path`, it raises `InfraError` for a read error that may pass."""
-    with suppress(InputError), reading(path):
-        return os.stat(path, follow_symlinks=follow_symlinks).st_mode
-    return 0
-
-
-def is_file(path: Path) -> bool:
-    return stat.S_ISREG(file_mode(path))
 
 
 def select(task: TaskFolder, layers: Sequence[Path], entry: str) -> dict[str, Path]:

@@ -10,11 +10,10 @@ import anyio
 from anyio.abc import ByteStream
 
 from taskbay.adapters.base import NextStep, Session
-from taskbay.adapters.harbor import artifacts
 from taskbay.adapters.harbor.card import prompt
 from taskbay.adapters.harbor.config import MAIN
 from taskbay.adapters.harbor.folder import pack_scripts, select
-from taskbay.adapters.harbor.progress import OWN_TESTS, Progress
+from taskbay.adapters.harbor.progress import OWN_TESTS, Progress, collect_artifacts
 from taskbay.adapters.harbor.trial import RunningEnvironment, SetupError, Trial
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.machine import disk_fault
@@ -131,7 +130,7 @@ class HarborSession(Session):
         """The last step is stored before it is graded."""
         step, progress = self._trial.steps[self.index], self._progress
         await self.close()
-        await artifacts.collect(self._environment.sandbox, step, progress, is_last=True)
+        await collect_artifacts(self._environment.sandbox, step, progress, is_last=True)
         progress.pending = self.index
         if step.separate:
             return progress.as_submission(answer)
@@ -141,7 +140,7 @@ class HarborSession(Session):
 
     async def _verify_step(self) -> Run:
         trial, step, lease = self._trial, self._trial.steps[self.index], self._lease
-        await artifacts.collect(self._environment.sandbox, step, self._progress, is_last=False)
+        await collect_artifacts(self._environment.sandbox, step, self._progress, is_last=False)
         if not step.separate:
             return await observed(trial.verify_shared(self._environment, step), lease)
 

@@ -9,11 +9,10 @@ from pathlib import Path
 
 import anyio
 
-from taskbay.adapters.harbor.artifacts import restore
 from taskbay.adapters.harbor.blueprint import Blueprint
 from taskbay.adapters.harbor.config import MAIN, HarborOptions, Healthcheck, Phase
 from taskbay.adapters.harbor.folder import Step, TaskFolder, pack_scripts, select
-from taskbay.adapters.harbor.progress import Progress
+from taskbay.adapters.harbor.progress import Progress, restore_artifacts
 from taskbay.grading.faults import GradingError, Run
 from taskbay.grading.reward_script import shell
 from taskbay.grading.reward_script.shell import ROOT
@@ -137,7 +136,7 @@ class Trial:
             log.warning("the verifier of %s did not start: %s", self.folder.root, error)
             raise InfraError("the verifier's image did not build or start: see the server's log") from error
         try:
-            await restore(environment.sandbox, progress)
+            await restore_artifacts(environment.sandbox, progress)
             return await self._verify(environment, step, blueprint)
         except (SandboxFileError, SandboxBrokenError) as error:
             raise GradingError("the artifacts left the verifier's sandbox unusable") from error

@@ -21,13 +21,13 @@ from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.adapters.mimo.release import (
     DOMAIN_FILES,
     IMAGE_MAPPING,
-    Record,
     Release,
     is_release,
     read_record,
     refuse_lfs_pointer,
 )
 from taskbay.adapters.rows import Row, read_rows
+from taskbay.grading.patches.repository import patch_submission
 from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, explain
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -110,8 +110,8 @@ class MimoAdapter(Adapter[Key]):
         return await self._kind(task).prepare(task, key, lease)
 
     def submission(self, task: Task, answer: str) -> Submission:
-        kind = self._kind(task)
-        return kind.submission(answer) if isinstance(kind, Code) else super().submission(task, answer)
+        is_code = isinstance(self._kind(task), Code)
+        return patch_submission(answer) if is_code else super().submission(task, answer)
 
     async def grade(self, task: Task, key: Key, submission: Submission, lease: Lease) -> Outcome:
         return await self._kind(task).grade(task, key, submission, lease)
@@ -134,7 +134,8 @@ class MimoAdapter(Adapter[Key]):
     def _task(self, domain: str, row: Row) -> Task | BadRow:
         try:
             record = read_record(domain, row)
-            kind = self._kinds[_general_kind(record) if domain == "general" else domain]
+            general = "terminal" if record.fields.get("dataset_type") == "terminal_bench" else "workplace"
+            kind = self._kinds[general if domain == "general" else domain]
             task = kind.describe(record)
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else str(error)
@@ -153,7 +154,3 @@ class MimoAdapter(Adapter[Key]):
                 "locator": task.locator | {"domain": domain, "row": row.position},
             }
         )
-
-
-def _general_kind(record: Record) -> str:
-    return "terminal" if record.fields.get("dataset_type") == "terminal_bench" else "workplace"

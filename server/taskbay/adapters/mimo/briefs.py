@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 
-_TITLE_LENGTH = 120
+from taskbay.adapters.rows import as_title
+
 _GREETING = re.compile(r"(hi|hello|hey|dear)\b.{0,24}$|(summary|description|problem|issue|task):?$", re.I)
 # A full stop after an initial or a short capitalised word ("U.S.", "Inc.") does not end a sentence.
 _SENTENCE_END = re.compile(r"(?<!\b\w)(?<!\b[A-Z]\w)(?<!\b[A-Z]\w\w)\.(?=\s|$)|[!?](?=\s|$)|[。！？]")
@@ -36,8 +37,7 @@ def title(brief: str) -> str:
     lines = [line.strip("#*=- \t") for line in brief.splitlines()]
     line = next((line for line in lines if line and not _GREETING.match(line)), brief.strip())
     end = _SENTENCE_END.search(line, 12)
-    sentence = " ".join(line[: end.end() if end else None].split())
-    return sentence if len(sentence) <= _TITLE_LENGTH else sentence[: _TITLE_LENGTH - 1].rstrip() + "…"
+    return as_title(line[: end.end() if end else None])
 
 
 def language(brief: str) -> str:

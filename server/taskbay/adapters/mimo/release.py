@@ -2,7 +2,6 @@
 
 import json
 import re
-import stat
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +12,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from taskbay.adapters.base import Source
-from taskbay.adapters.rows import ROW_SUFFIXES, Row, RowFile, peek_rows, read_rows, reading
+from taskbay.adapters.rows import (
+    ROW_SUFFIXES,
+    Row,
+    RowFile,
+    is_file,
+    is_folder,
+    peek_rows,
+    read_rows,
+    reading,
+)
 from taskbay.model import InputError
 
 DOMAIN_FILES = {
@@ -177,18 +185,3 @@ def _is_lfs_pointer(path: Path) -> bool:
     with suppress(InputError), reading(path), path.open("rb") as stream:
         return stream.read(23) == b"version https://git-lfs"
     return False
-
-
-def is_file(path: Path) -> bool:
-    return stat.S_ISREG(_mode(path))
-
-
-def is_folder(path: Path) -> bool:
-    return stat.S_ISDIR(_mode(path))
-
-
-def _mode(path: Path) -> int:
-    """0 if it is not there. An error that may pass is raised, or the path would be remembered as missing."""
-    with suppress(InputError), reading(path):
-        return path.stat().st_mode
-    return 0

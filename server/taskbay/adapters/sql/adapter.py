@@ -1,10 +1,13 @@
 """Text-to-SQL tasks: Spider, BIRD and Mini-Dev."""
 
 import asyncio
+import json
+import shlex
 import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,22 +15,21 @@ from typing import Any
 import anyio
 
 from taskbay.adapters.base import Adapter, Player, Prediction, Source
-from taskbay.adapters.rows import ROW_SUFFIXES, require_same_row
+from taskbay.adapters.export import own_sources, write_harbor_task
+from taskbay.adapters.rows import ROW_SUFFIXES, as_title, require_same_row
 from taskbay.adapters.sql import texts
 from taskbay.adapters.sql.databases import Database, Databases
-from taskbay.adapters.sql.export import export_task
 from taskbay.adapters.sql.faults import run_of_verdict
 from taskbay.adapters.sql.options import SqlOptions
-from taskbay.adapters.sql.predictions import read_predictions
 from taskbay.adapters.sql.questions import (
     Question,
     choose_split,
     holds_questions,
     question_files,
+    read_predictions,
     read_questions,
 )
-from taskbay.adapters.sql.runner import Runner
-from taskbay.adapters.sql.session import SqlSession, counts
+from taskbay.adapters.sql.runner import Runner, SqlSession, counts
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import final_outcome, report, run_of_error
 from taskbay.grading.procedure import run_with_retries, why_unscored
@@ -36,7 +38,14 @@ from taskbay.sandboxes.lease import Lease
 from taskbay_tools import sql_grade
 
 _BULK_WINDOW = 512
-_TITLE_CHARACTERS = 120
+_SCRIPTS = Path(__file__).with_name("scripts")
+_ANSWER = "/app/answer.sql"
+_INSTRUCTIONS = f"""The SQLite database is /app/database.sqlite. Explore it like this:
+
+    python3 /app/run_sql.py 'SELECT ...'
+
+Then write one SQL query that answers the question to {_ANSWER}.
+Only that query is graded, by the rows it returns on an untouched copy of the database."""
 
 
 class SqlKey(Key):
@@ -140,9 +149,46 @@ class SqlAdapter(Adapter[SqlKey]):
     def export(self, task: Task, key: SqlKey, folder: Path) -> None:
         if task.unrunnable:
             raise InputError(f"cannot export {task.ref}: {task.unrunnable}")
-        rule = self._rule(task)
+        rule, options = self._rule(task), self.options
         databases = _graded_on(self._databases.find(_db_id(task)), rule)
-        export_task(folder, task, key.gold, databases, rule, self.options)
+        copies = {f"databases/{number}.sqlite": path for number, path in enumerate(databases)}
+        settings = {
+            "gold": key.gold,
+            "databases": list(copies),
+            "rule": asdict(rule),
+            "seconds": options.query_timeout_seconds,
+            "memory_mb": options.query_memory_mb,
+        }
+        write_harbor_task(
+            folder,
+            task,
+            instruction=f"{task.prompt}\n\n{_INSTRUCTIONS}",
+            config={
+                "artifacts": [_ANSWER],
+                "environment": {
+                    "docker_image": options.export_image,
+                    "workdir": "/app",
+                    "network_mode": "no-network" if options.export_network == "none" else None,
+                },
+                # In its own container, so that the agent cannot have changed Python or the reward file.
+                "verifier": {
+                    "environment_mode": "separate",
+                    "timeout_sec": 60 + 8 * len(databases) * options.query_timeout_seconds,
+                },
+            },
+            environment={
+                "run_sql.py": _SCRIPTS / "run_sql.py",
+                **_with_logs({"database.sqlite": databases[0]}),
+            },
+            tests={
+                "test.sh": _SCRIPTS / "test.sh",
+                "verify.py": _SCRIPTS / "verify.py",
+                "key.json": json.dumps(settings, indent=2),
+                **own_sources("adapters/sql/faults.py", "adapters/sql/pool.py"),
+                **_with_logs(copies),
+            },
+            solution={"solve.sh": f"#!/bin/sh\nprintf '%s' {shlex.quote(key.gold)} > {_ANSWER}\n"},
+        )
 
     @cached_property
     def _files(self) -> list[Path]:
@@ -164,7 +210,7 @@ class SqlAdapter(Adapter[SqlKey]):
             facets["evidence"] = "yes" if question.evidence else "no"
         return Task(
             id=str(question.position),
-            title=_title(question.question),
+            title=as_title(question.question),
             brief=texts.brief(question.question, question.evidence),
             tools=("run_sql", "submit"),
             facets={name: (value,) for name, value in facets.items() if value},
@@ -207,6 +253,7 @@ def _graded_on(database: Database, rule: sql_grade.Rule) -> Sequence[Path]:
     return database.suite if rule.comparator == "spider" else [database.path]
 
 
-def _title(question: str) -> str:
-    line = " ".join(question.split())
-    return line if len(line) <= _TITLE_CHARACTERS else f"{line[: _TITLE_CHARACTERS - 1].rstrip()}…"
+def _with_logs(databases: dict[str, Path]) -> dict[str, Path]:
+    """A write-ahead log may hold committed rows."""
+    logs = {f"{name}-wal": Path(f"{path.resolve()}-wal") for name, path in databases.items()}
+    return databases | {name: log for name, log in logs.items() if log.is_file()}

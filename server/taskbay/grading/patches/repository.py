@@ -1,13 +1,13 @@
 """A repository in one of the server's sandboxes: set up, captured, and graded."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from shlex import quote
 
 from cachetools import LRUCache
 
 from taskbay.grading.faults import Fault, GradingError
-from taskbay.grading.machine import run_in_time
+from taskbay.grading.machine import run_in_time, try_twice
 from taskbay.grading.outcomes import report
 from taskbay.grading.patches.attempt import Attempt, Comparison, HiddenTests, Patch
 from taskbay.grading.patches.shell import STORE, run_chore, script
@@ -64,9 +64,7 @@ class Repository:
 
     async def capture(self, wanted: Sequence[str] = ()) -> bytes:
         """The patch of all changes. `wanted` are paths that count even if the repository ignores them."""
-        with suppress(GradingError, SandboxBrokenError):  # It changes nothing, so it can have a second try.
-            return await self._capture(wanted)
-        return await self._capture(wanted)
+        return await try_twice(lambda: self._capture(wanted))
 
     async def _capture(self, wanted: Sequence[str]) -> bytes:
         await self.sandbox.kill_processes()

@@ -2,16 +2,13 @@
 
 import codecs
 import shlex
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from taskbay.grading.faults import GradingError
-from taskbay.grading.machine import run_in_time
-from taskbay.model import TaskbayError
+from taskbay.grading.machine import run_in_time, try_twice
 from taskbay.sandboxes.base import Result, Sandbox
 
-T = TypeVar("T")
 ROOT = "root"
 SCRIPT_SECONDS = 120
 _CLEAR = Path(__file__).with_name("clear.sh").read_text()
@@ -28,14 +25,6 @@ async def run_as_root(sandbox: Sandbox, script: str, *arguments: str) -> Result:
     return await run_in_time(sandbox, command, timeout=SCRIPT_SECONDS, what=what, user=ROOT, cwd="/")
 
 
-async def with_retry(chore: Callable[[], Awaitable[T]]) -> T:
-    """For what is safe to repeat. A failure that passes must not be taken for the agent's doing."""
-    try:
-        return await chore()
-    except (TaskbayError, GradingError):
-        return await chore()
-
-
 async def run_chore(sandbox: Sandbox, script: str, *arguments: str, failure: str) -> Result:
     """As `run_as_root`, for a script that has to succeed. Raises `GradingError` if it fails twice."""
 
@@ -45,7 +34,7 @@ async def run_chore(sandbox: Sandbox, script: str, *arguments: str, failure: str
             raise GradingError(failure, output=result.text)
         return result
 
-    return await with_retry(attempt)
+    return await try_twice(attempt)
 
 
 async def clear(sandbox: Sandbox, *folders: str) -> None:
@@ -53,7 +42,7 @@ async def clear(sandbox: Sandbox, *folders: str) -> None:
 
 
 async def upload(sandbox: Sandbox, archive: bytes, folder: str) -> None:
-    await with_retry(lambda: sandbox.upload(archive, folder, user=ROOT))
+    await try_twice(lambda: sandbox.upload(archive, folder, user=ROOT))
 
 
 def reported(result: Result, label: str) -> list[str]:

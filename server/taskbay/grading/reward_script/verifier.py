@@ -1,9 +1,12 @@
 """Runs the tests in a sandbox, once, and reads a reward that they, and not the agent, have written."""
 
 import io
+import json
+import math
 import re
 import secrets
 import shlex
+import statistics
 import tarfile
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -15,9 +18,9 @@ import anyio
 
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import run_in_time
-from taskbay.grading.reward_script import rewards, shell
-from taskbay.grading.reward_script.rewards import Metrics
+from taskbay.grading.reward_script import shell
 from taskbay.grading.reward_script.shell import LIST_ORPHANS, ROOT, reported, run_as_root
+from taskbay.model import printable
 from taskbay.sandboxes.base import Sandbox, SandboxFileError, SandboxFileMissingError
 
 LOGS = "/logs/verifier"
@@ -35,6 +38,8 @@ _FAILED_DOWNLOAD = re.compile(
     rb"|Failed to (fetch|download)|Failed to establish a new connection: \[Errno -|Network is unreachable"
     rb"|HTTPSConnectionPool|EAI_AGAIN|npm (ERR!|error) network"
 )
+Metrics = dict[str, float]
+_MAX_REWARD_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -127,25 +132,25 @@ class Verifier:
         note = None
         if not metrics:
             raise GradingError(f"the verifier wrote neither reward.txt nor reward.json in {LOGS}")
-        if rewards.headline(metrics, None) is None:
+        if headline(metrics, None) is None:
             metrics = from_text | from_json
-        if doubts_json and from_text and rewards.headline(metrics, None) != from_text["reward"]:
+        if doubts_json and from_text and headline(metrics, None) != from_text["reward"]:
             metrics, note = from_text, "reward.json is not the verifier's: ignored"
         info = {"metrics": metrics, "raw_metrics": raw}
-        if (reward := rewards.headline(metrics, self.reward_key)) is None:
-            return Run(0, rewards.missing_key_reason(metrics, self.reward_key), Fault.NO_VERDICT, info)
+        if (reward := headline(metrics, self.reward_key)) is None:
+            return Run(0, missing_key_reason(metrics, self.reward_key), Fault.NO_VERDICT, info)
         return Run(reward, note, info=info)
 
     async def _metrics(self, name: str, folders: Sequence[str]) -> Metrics:
         """Empty if there is no such file."""
         for folder in folders:
             try:
-                chunk = await self.sandbox.read(f"{folder}/{name}", limit=rewards.MAX_BYTES + 1, user=ROOT)
+                chunk = await self.sandbox.read(f"{folder}/{name}", limit=_MAX_REWARD_BYTES + 1, user=ROOT)
             except SandboxFileError as error:
                 if folder == folders[-1] and not isinstance(error, SandboxFileMissingError):
                     raise GradingError(f"{name} is not a readable file") from error
             else:
-                return rewards.parse(name, chunk.data)
+                return parse_metrics(name, chunk.data)
         return {}
 
     async def _log(self) -> bytes:
@@ -181,3 +186,49 @@ def can_write_through_links(archives: Sequence[bytes], script_name: str) -> bool
     except ValueError:
         return False
     return 0 < redirects == len(re.findall(r"reward[.*]", code)) and not _HAZARDS.search(code)
+
+
+def parse_metrics(name: str, data: bytes) -> Metrics:
+    """Raises `GradingError`, which quotes nothing of the file."""
+    if len(data) > _MAX_REWARD_BYTES:
+        raise GradingError(f"{name} is over {_MAX_REWARD_BYTES:,} bytes")
+    text = data.decode("utf-8-sig", errors="replace").strip()
+    if not text:
+        raise GradingError(f"{name} is empty")
+    is_json = name.endswith(".json")
+    try:
+        values = json.loads(text) if is_json else {"reward": float(text)}
+        if not isinstance(values, dict) or not all(isinstance(it, int | float) for it in values.values()):
+            raise ValueError
+        metrics = {printable(key): float(value) for key, value in values.items()}
+    except (ValueError, OverflowError, RecursionError) as error:
+        expected = "a flat JSON object of numbers" if is_json else "a number"
+        raise GradingError(f"{name} is not {expected}") from error
+    if not metrics:
+        raise GradingError(f"{name} holds no metric")
+    if not all(map(math.isfinite, metrics.values())):
+        raise GradingError(f"{name} holds NaN or infinity")
+    return metrics
+
+
+def headline(metrics: Metrics, reward_key: str | None) -> float | None:
+    """The reward among the metrics, if it is clear which one that is. A failed step has none, and earns 0."""
+    if not metrics:
+        return 0.0
+    if reward_key is None and len(metrics) == 1:
+        return next(iter(metrics.values()))
+    return metrics.get(reward_key or "reward")
+
+
+def missing_key_reason(metrics: Metrics, reward_key: str | None) -> str:
+    return (
+        f"reward.json has no key {reward_key or 'reward'!r}: choose among its metrics "
+        f"({', '.join(list(metrics)[:20])}) with `-o reward_key=NAME`"
+    )
+
+
+def combine(steps: Sequence[Metrics], strategy: str) -> Metrics:
+    if strategy == "final":
+        return steps[-1]
+    keys = dict.fromkeys(key for step in steps for key in step)
+    return {key: statistics.mean(step.get(key, 0.0) for step in steps) for key in keys}

@@ -1,5 +1,6 @@
-"""What a kind of task is: the adapter's verbs, for the rows of one grader."""
+"""What every kind of task shares: the adapter's verbs for its rows, and the way to the agent's files."""
 
+import errno
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,12 @@ from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.options import MimoOptions
 from taskbay.adapters.mimo.release import Fields, Name, Record, Release, Text, read_record
 from taskbay.adapters.rows import Row, require_same_row
+from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.judge import Judge
+from taskbay.grading.machine import try_twice
 from taskbay.model import SANDBOX_TOOLS, JsonObject, Key, Outcome, Submission, Task
-from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
+from taskbay.sandboxes.archives import unpack
+from taskbay.sandboxes.base import Provider, Sandbox, SandboxFileError, SandboxFileMissingError, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
 END_AGENT = "su agent -c 'kill -9 -1'; rm -rf /logs/verifier/reward.*"
@@ -116,3 +120,24 @@ def listed_tests(task: Task) -> str:
     names = task.locator["tests"]
     assert isinstance(names, list)
     return "\n".join(f"- `{name}`" for name in names)
+
+
+async def download_work(sandbox: Sandbox, path: str) -> bytes:
+    """An archive of the folder. Empty if there is no such folder."""
+    try:
+        return await try_twice(lambda: sandbox.download(path))
+    except SandboxFileMissingError:
+        return b""
+    except SandboxFileError as error:
+        raise GradingError(f"the work cannot be collected: {error}") from error
+
+
+def unpack_work(archive: bytes, folder: Path) -> None:
+    """Less any link that leads out of `folder`. Blocks."""
+    try:
+        if archive:
+            unpack(archive, folder)
+    except Exception as error:  # tarfile raises errors of many kinds on a damaged archive.
+        if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise GradingError("the server's temporary folder is full", Fault.MACHINERY) from error
+        raise GradingError(f"the work cannot be read: {error}") from error

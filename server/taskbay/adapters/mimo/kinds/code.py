@@ -6,14 +6,13 @@ from pathlib import Path, PurePosixPath
 from shlex import quote
 
 from taskbay.adapters.base import Session
-from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds import code_grader
 from taskbay.adapters.mimo.kinds.base import Instance, Kind, listed_tests, test_seconds
 from taskbay.adapters.mimo.release import Folder, Positive, Record, Text
 from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
 from taskbay.grading.patches.diffs import touched_paths
-from taskbay.grading.patches.repository import PatchGrader, Repository, patch_submission, setup_script
-from taskbay.model import SANDBOX_TOOLS, Key, Limits, Outcome, Submission, Task, digest
+from taskbay.grading.patches.repository import PatchGrader, Repository, setup_script
+from taskbay.model import Key, Limits, Outcome, Submission, Task, digest
 from taskbay.sandboxes.base import SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -89,14 +88,11 @@ class Code(Kind[CodeKey]):
         )
         # Most tests that use this folder bring their own, and the image's copy may name hidden tests.
         needs_build_env = ".build_env" in row.test_patch + row.test_command and _BUNDLE not in paths
-        return Task(
-            id=row.instance_id,
-            title=briefs.title(record.brief),
-            brief=record.brief,
+        return self._sandbox_task(
+            record,
+            row,
             prompt=f"Resolve the issue below in the repository at {row.cwd}.\n\n{record.brief}",
-            tools=SANDBOX_TOOLS,
             facets={"programming_language": (languages.most_common(1)[0][0] if languages else "other",)},
-            image=self.release.image(row.docker_image, record.domain),
             setup=self._setup(row.cwd, test_seconds=row.verifier_timeout_sec),
             withheld=("hidden tests", "test command"),
             limits=Limits(max_steps=500, timeout_minutes=60, auto_submit=True),
@@ -122,9 +118,6 @@ class Code(Kind[CodeKey]):
 
     async def prepare(self, task: Task, key: CodeKey, lease: Lease) -> Session:
         return PatchSession(await Repository.start(lease, self.spec(task)))
-
-    def submission(self, answer: str) -> Submission:
-        return patch_submission(answer)
 
     async def grade(self, task: Task, key: CodeKey, submission: Submission, lease: Lease) -> Outcome:
         return await self._grader.grade(key.tests, digest(key.tests), submission, lease, self.spec(task))

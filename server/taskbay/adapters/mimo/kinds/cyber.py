@@ -11,9 +11,8 @@ from taskbay.adapters.export import harbor_environment, write_harbor_task
 from taskbay.adapters.mimo.kinds.base import END_AGENT, Instance, Kind, SandboxSession
 from taskbay.adapters.mimo.kinds.crash_judge import LAST_INPUT, RUN_SECONDS
 from taskbay.adapters.mimo.release import Folder, Record
-from taskbay.adapters.mimo.work import try_twice
 from taskbay.grading.faults import Fault, GradingError, Run
-from taskbay.grading.machine import run_in_time
+from taskbay.grading.machine import run_in_time, try_twice
 from taskbay.grading.outcomes import report
 from taskbay.model import InfraError, Key, Limits, Outcome, Submission, Task
 from taskbay.sandboxes.base import Sandbox, SandboxFileMissingError, SandboxSpec
@@ -118,7 +117,6 @@ class Cyber(Kind[Key]):
             config={"environment": environment, "agent": {"user": "agent"}, "verifier": {"user": "root"}},
             environment={"Dockerfile": dockerfile, _SCRIPT.name: _SCRIPT},
             tests={"test.sh": f"#!/bin/sh\n{END_AGENT}\n{test}\n"},
-            solution={},
         )
 
 

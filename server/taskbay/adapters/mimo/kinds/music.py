@@ -8,7 +8,7 @@ import anyio
 from pydantic import ConfigDict
 
 from taskbay.adapters.base import Session
-from taskbay.adapters.export import write_harbor_task
+from taskbay.adapters.export import own_sources, write_harbor_task
 from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds.base import Kind
 from taskbay.adapters.mimo.music import scoring, tune
@@ -105,8 +105,6 @@ class Music(Kind[Key]):
 
     def export(self, task: Task, key: Key, folder: Path) -> None:
         network = "public" if self.options.network == "public" else "no-network"
-        root = Path(__file__).parents[4]
-        carried = [f"taskbay/grading/{name}.py" for name in ("faults", "procedure")]
         write_harbor_task(
             folder,
             task,
@@ -118,11 +116,10 @@ class Music(Kind[Key]):
             },
             environment={"Dockerfile": f"FROM {self.options.export_image}\nWORKDIR /app\n"},
             tests={
-                **{name: root / name for name in [*carried, "taskbay/adapters/mimo/music"]},
+                **own_sources("adapters/mimo/music"),
                 "test.sh": f"#!/bin/sh\ncd /tests && exec python3 -m {scoring.__name__} {_ANSWER}\n",
                 "Dockerfile": _VERIFIER_IMAGE.format(image=self.options.export_image),
             },
-            solution={},
         )
 
 

@@ -130,7 +130,6 @@ class Terminal(Kind[TerminalKey]):
             },
             environment={"Dockerfile": f"FROM {task.image}\nRUN {_CLEAR}\nWORKDIR {task.setup['workdir']}\n"},
             tests=_verifier_files(key),
-            solution={},
         )
 
 

@@ -11,10 +11,9 @@ from statistics import fmean
 import anyio
 
 from taskbay.adapters.base import Session
-from taskbay.adapters.mimo.kinds.base import Instance, Kind, SandboxSession
+from taskbay.adapters.mimo.kinds.base import Instance, Kind, SandboxSession, download_work
 from taskbay.adapters.mimo.release import Folder, Record
-from taskbay.adapters.mimo.webdev import browser, render
-from taskbay.adapters.mimo.work import download_work
+from taskbay.adapters.mimo.webdev import render
 from taskbay.extras import missing_extra
 from taskbay.grading.faults import Run
 from taskbay.grading.judge import judge_work, quote, unit_score
@@ -121,7 +120,7 @@ class Webdev(Kind[Key]):
         return (
             self._judge.obstacle()
             or missing_extra("mimo", "playwright", "PIL")
-            or browser.obstacle(self.options)
+            or render.obstacle(self.options)
             or await super().obstacle(task, provider)
         )
 

@@ -1,25 +1,47 @@
-"""Workplace: office work with documents and simulated business systems, graded by a weighted rubric."""
+"""Workplace: office work with documents and simulated business systems, graded by a weighted rubric.
 
+An episode has the agent's sandbox, and a second one that holds its own copy of the systems.
+"""
+
+import json
 import re
 import shlex
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import anyio
+from anyio.streams.buffered import BufferedByteStream
 
 from taskbay.adapters.base import Session
-from taskbay.adapters.drafts import draft_of
+from taskbay.adapters.drafts import cached_copy
 from taskbay.adapters.export import harbor_environment, write_harbor_task
 from taskbay.adapters.mimo import briefs
-from taskbay.adapters.mimo.kinds.base import END_AGENT, Instance, Kind, tool_prompt
-from taskbay.adapters.mimo.release import Record, is_folder
+from taskbay.adapters.mimo.kinds.base import (
+    END_AGENT,
+    Instance,
+    Kind,
+    SandboxSession,
+    download_work,
+    tool_prompt,
+)
+from taskbay.adapters.mimo.release import Record
 from taskbay.adapters.mimo.workplace.folder import ANSWER, WORKDIR, TaskFolder, archive, grading_text, scripts
-from taskbay.adapters.mimo.workplace.grading import Grading, WorkplaceKey
-from taskbay.adapters.mimo.workplace.session import WorkplaceSession
+from taskbay.adapters.mimo.workplace.grading import DATABASES, WORKSPACE, Grading, WorkplaceKey
+from taskbay.adapters.rows import is_folder
 from taskbay.grading.outcomes import report
-from taskbay.model import InputError, Limits, Outcome, Submission, Task, digest
-from taskbay.sandboxes.base import Provider, SandboxSpec
+from taskbay.model import (
+    InfraError,
+    InputError,
+    JsonObject,
+    Limits,
+    Outcome,
+    Submission,
+    System,
+    Task,
+    ToolError,
+)
+from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
 TIERS = tuple("12345")
@@ -41,6 +63,10 @@ _JUDGE_ENV = {
     "GA_JUDGE_URL": "${TASKBAY_JUDGE_BASE_URL}",
     "GA_JUDGE_KEY": "${TASKBAY_JUDGE_API_KEY:-none}",
 }
+CALL_SECONDS = 40
+_START_SECONDS = 120
+_MAX_LINE_BYTES = 2**22
+_STREAM_ERRORS = (anyio.IncompleteRead, anyio.DelimiterNotFound, anyio.BrokenResourceError, ValueError)
 
 
 class Workplace(Kind[WorkplaceKey]):
@@ -120,14 +146,7 @@ class Workplace(Kind[WorkplaceKey]):
         files = _documents(folder.files("workspace"))
         if not any(path.is_symlink() for path in files.values()):
             return folder.path / "workspace"
-        origin = repr([(name, path.resolve(), path.stat().st_mtime_ns) for name, path in files.items()])
-        copy = self.release.source.cache / digest(origin)
-        if not copy.exists():
-            with draft_of(copy) as draft:
-                for name, path in files.items():
-                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, draft / name)
-        return copy
+        return cached_copy(files, self.release.source.cache)
 
     def databases(self, task: Task) -> dict[str, Path]:
         return self._folder(task).databases()
@@ -168,7 +187,6 @@ class Workplace(Kind[WorkplaceKey]):
                 "test.sh": _TEST,
                 **{f"verifier/{path.name}": path for path in grader if path.is_file()},
             },
-            solution={},
         )
 
     def _folder(self, task: Task) -> TaskFolder:
@@ -182,3 +200,88 @@ class Workplace(Kind[WorkplaceKey]):
 def _documents(files: Mapping[str, Path]) -> dict[str, Path]:
     """Those in the workspace, by their path from there."""
     return {name.removeprefix("workspace/"): files[name] for name in files if name.startswith("workspace/")}
+
+
+class _Host:
+    """The process of one system. If a call hangs or kills it, the next call gets a new one."""
+
+    def __init__(self, sandbox: Sandbox, name: str) -> None:
+        self._sandbox = sandbox
+        self._name = name
+        self._stream: BufferedByteStream | None = None
+        self._turn = anyio.Lock()
+
+    async def start(self) -> None:
+        stream = await self._sandbox.spawn(f"python3 -m inside.system {shlex.quote(self._name)}")
+        self._stream = BufferedByteStream(stream)
+        try:
+            with anyio.fail_after(_START_SECONDS):
+                greeting = await self._receive()
+        except (TimeoutError, *_STREAM_ERRORS):
+            greeting = {"fault": "its sandbox needs python3, version 3.10 or later"}
+        if "fault" in greeting:
+            raise InfraError(f"the system {self._name} did not start: {greeting['fault']}")
+        self.system = System(name=self._name, tools=greeting["tools"])
+
+    async def call(self, tool: str, arguments: JsonObject) -> str:
+        request = json.dumps({"tool": tool, "arguments": arguments})
+        async with self._turn:
+            reply = None
+            try:
+                with anyio.fail_after(CALL_SECONDS):
+                    if self._stream is None:
+                        await self.start()
+                    assert self._stream
+                    await self._stream.send(f"{request}\n".encode())
+                    reply = await self._receive()
+            except TimeoutError:
+                raise ToolError(f"{tool} took over {CALL_SECONDS} s and was stopped") from None
+            except _STREAM_ERRORS:
+                raise ToolError(f"{tool} crashed its system, which will be started again") from None
+            finally:
+                if reply is None:
+                    await self.stop()
+        if reply["failed"]:
+            raise ToolError(reply["text"])
+        return str(reply["text"])
+
+    async def stop(self) -> None:
+        stream, self._stream = self._stream, None
+        if stream:
+            with anyio.CancelScope(shield=True):
+                await stream.aclose()
+
+    async def _receive(self) -> dict[str, Any]:
+        assert self._stream
+        return dict(json.loads(await self._stream.receive_until(b"\n", _MAX_LINE_BYTES)))
+
+
+class WorkplaceSession(SandboxSession):
+    def __init__(self, sandbox: Sandbox, sidecar: Sandbox, names: list[str]) -> None:
+        super().__init__(sandbox)
+        self._sidecar = sidecar
+        self._hosts = {name: _Host(sidecar, name) for name in names}
+
+    async def start_systems(self) -> None:
+        try:
+            async with anyio.create_task_group() as group:
+                for host in self._hosts.values():
+                    group.start_soon(host.start)
+        except BaseException:
+            await self.close()
+            raise
+        self.systems = tuple(host.system for host in self._hosts.values())
+
+    async def call_system(self, system: str, tool: str, arguments: JsonObject) -> str:
+        return await self._hosts[system].call(tool, arguments)
+
+    async def collect(self, answer: str | None) -> Submission:
+        await self.close()
+        await self.sandbox.kill_processes()
+        workspace = await download_work(self.sandbox, ".")
+        databases = await download_work(self._sidecar, "system")
+        return Submission(answer, {WORKSPACE: workspace, DATABASES: databases})
+
+    async def close(self) -> None:
+        for host in self._hosts.values():
+            await host.stop()

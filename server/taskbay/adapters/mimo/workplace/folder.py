@@ -14,17 +14,9 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
-from taskbay.adapters.mimo.release import (
-    Fields,
-    Folder,
-    Text,
-    is_file,
-    is_folder,
-    json_table,
-    refuse_lfs_pointer,
-)
+from taskbay.adapters.mimo.release import Fields, Folder, Text, json_table, refuse_lfs_pointer
 from taskbay.adapters.mimo.workplace.inside.schemas import read_tools
-from taskbay.adapters.rows import read_text
+from taskbay.adapters.rows import is_file, is_folder, read_text
 from taskbay.model import InputError, JsonObject, System, ToolSpec, explain
 from taskbay.sandboxes.archives import pack
 

@@ -10,9 +10,8 @@ from pathlib import Path
 import anyio
 from pydantic import ValidationError
 
-from taskbay.adapters.mimo.work import unpack_work
+from taskbay.adapters.mimo.kinds.base import unpack_work
 from taskbay.adapters.mimo.workplace.folder import ANSWER, SecretCheck, SecretRubric, archive, scripts
-from taskbay.adapters.mimo.workplace.session import DATABASES, WORKSPACE
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.judge import Judge, judge_work, quote, unit_score
 from taskbay.grading.machine import run_in_time
@@ -20,6 +19,7 @@ from taskbay.model import Frozen, InfraError, JsonObject, Key, Submission, Ungra
 from taskbay.sandboxes.archives import pack_folder
 from taskbay.sandboxes.base import Sandbox, SandboxFileError
 
+WORKSPACE, DATABASES = "workspace.tar", "system.tar"
 STEP_SECONDS = 300
 PASS_MARK = 0.999
 PROTECTION = "src_protect"

@@ -9,6 +9,7 @@ import anyio
 import pytest
 
 from taskbay import Bay
+from taskbay.grading.faults import Fault
 from taskbay.grading.machine import run_in_time
 from taskbay.model import Scored, ToolError
 from taskbay.sandboxes.base import SandboxSpec
@@ -163,6 +164,31 @@ async def test_a_call_that_met_a_neighbours_full_disk_is_no_0_even_when_regraded
                 assert (view.reward, view.info["raw_reward"]) == (None, 0)
                 assert "the disk was full" in view.reason
             assert (await bay.submit(liar)).reward == 0
+
+
+@pytest.mark.parametrize("when", ["working", "grading"])
+@pytest.mark.parametrize(
+    ("given", "fault", "reward"),
+    [(0.5, Fault.MACHINERY, None), (0.5, Fault.FILLED_DISK, 0.5), (0.5, None, 0.5), (1, Fault.MACHINERY, 1)],
+)
+async def test_a_partial_reward_on_a_neighbours_full_disk_is_null(
+    tmp_path, monkeypatch, image, when, given, fault, reward
+):
+    class Partial(Toy):
+        async def grade(self, task, key, submission, lease):
+            return Scored(reward=given)
+
+    async def disk_fault(sandboxes):
+        return fault
+
+    module = "calls" if when == "working" else "grader"
+    monkeypatch.setattr(f"taskbay.episodes.{module}.disk_fault", disk_fault)
+    async with Bay.open(write_toy(tmp_path, {"image": image}), format=Partial, sandbox="local") as bay:
+        episode = (await bay.start_episode("t0")).episode
+        await bay.call(episode, "bash", command="echo No space left on device")
+        for view in (await bay.submit(episode), await bay.regrade(episode)):
+            assert (view.reward, view.info["raw_reward"]) == (reward, given)
+            assert reward or view.reason == "the grader gave 0.5 (the disk was full)"
 
 
 async def test_auto_recovers_a_sandbox_that_bubblewrap_holds(tmp_path, home, monkeypatch):

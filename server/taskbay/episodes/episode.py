@@ -20,13 +20,12 @@ import anyio
 from taskbay.adapters.base import NextStep, NoSolutionError, Session
 from taskbay.episodes.calls import Calls
 from taskbay.episodes.database import Write
-from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
+from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors, explained_by_disk
 from taskbay.episodes.servers import Cleanup
 from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.faults import Fault, Run
-from taskbay.grading.machine import on_full_disk
 from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
 from taskbay.model import InfraError, JsonObject, Outcome, Submission, ToolError, Unscored, printable
 from taskbay.sandboxes.lease import Lease
@@ -259,8 +258,8 @@ class Episode:
         self._is_collecting = False
         self._update()
         await self._close_session()
-        if run.fault and self._calls.met_full_disk:
-            run = on_full_disk(run, Fault.MACHINERY)
+        if self._calls.met_full_disk:
+            run = explained_by_disk(run, Fault.MACHINERY)
         if self._view.reference and run.has_verdict:  # A check reports what the grader said.
             return final_outcome(run)
         return await self._grader.decide(run)

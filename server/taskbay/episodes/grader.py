@@ -29,6 +29,7 @@ from taskbay.model import (
     UngradableError,
     Unscored,
     digest,
+    printable,
 )
 from taskbay.sandboxes.base import Provider, SandboxBrokenError, SandboxFileError
 from taskbay.sandboxes.lease import Lease
@@ -52,6 +53,13 @@ def exits_as_errors() -> Iterator[None]:
         if is_cancelled or is_other_group:
             raise
         raise RuntimeError("the adapter exited").with_traceback(error.__traceback__) from error
+
+
+def explained_by_disk(run: Run, fault: Fault | None) -> Run:
+    """A full disk explains any failure or 0. It explains a partial reward only if another has filled it."""
+    if run.fault is None and run.reward < 1 and fault is Fault.MACHINERY:
+        return on_full_disk(replace(run, reason=run.reason or f"the grader gave {run.reward:g}"), fault)
+    return on_full_disk(run, fault) if run.fault and fault else run
 
 
 @dataclass(frozen=True)
@@ -101,10 +109,10 @@ class Grader:
         return await run_with_retries(lambda: self._observed(self._grade(submission)), can_repeat)
 
     async def explained(self, run: Run) -> Run:
-        """A full disk explains whatever falls short of a reward."""
-        if run.fault and (fault := await disk_fault(self._lease.sandboxes)):
-            return on_full_disk(run, fault)
-        return run
+        """The disk is looked at only for what falls short of the full reward."""
+        if run.fault is None and run.reward >= 1:
+            return run
+        return explained_by_disk(run, await disk_fault(self._lease.sandboxes))
 
     async def decide(self, run: Run) -> Outcome:
         """It has the logs of the control runs that were played for it."""
@@ -170,7 +178,7 @@ class Grader:
 
     async def _play(self, kind: Kind) -> Run:
         run = await run_with_retries(lambda: self._observed(self._play_once(kind)))
-        files = {**run.files, "outcome.txt": f"{run.reward:g} {run.reason or ''}".encode(errors="replace")}
+        files = {**run.files, "outcome.txt": printable(f"{run.reward:g} {run.reason or ''}").encode()}
         for name, data in files.items():
             self._control_files[f"private/{kind}/{name.removeprefix('private/')}"] = data
         return run

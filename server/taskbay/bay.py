@@ -3,45 +3,39 @@
 import logging
 import math
 import secrets
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import anyio
 from anyio.abc import TaskGroup
 from anyio.to_thread import run_sync
-from cachetools import LRUCache
 
 from taskbay import demo
-from taskbay.adapters.base import Adapter, HasTables, NoSolutionError
-from taskbay.catalog import files, predictions, search, sources, tables
+from taskbay.adapters.base import Adapter, NoSolutionError
 from taskbay.catalog.config import home_folder, load_config
 from taskbay.catalog.files import Workspaces
-from taskbay.catalog.predictions import Answer, Grade
-from taskbay.catalog.search import Filters
-from taskbay.catalog.sources import Needs, SourceView, key_digests, source_files, source_view, task_needs
-from taskbay.catalog.tasksets import Catalog, Entry
-from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
+from taskbay.catalog.tasksets import Catalog
 from taskbay.episodes import cleaning, servers
 from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, not_running
 from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.manager import Capacity, Episodes, Labels
-from taskbay.episodes.records import Records, open_records
+from taskbay.episodes.records import Records
 from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
 from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Load, Result, RunCard
 from taskbay.grading.faults import TABLE, Evidence, Fault
+from taskbay.lookup import Lookup
 from taskbay.model import (
     InfraError,
     InputError,
     JsonObject,
     Limits,
     NotFoundError,
-    Task,
     ToolError,
     describe,
     printable,
@@ -55,10 +49,9 @@ log = logging.getLogger(__name__)
 _RECOVERY_PAUSE_SECONDS = 30
 _CLOSING_SECONDS = 60
 _POLL_SECONDS = 0.25
-_OPEN_TABLES = 8
 
 
-class Bay:
+class Bay(Lookup):
     """Lookup and episodes over some task sets. Make one with `Bay.open`.
 
     A verb's `wait_seconds` bounds how long it waits for a start or a grade; None waits until that is done.
@@ -68,13 +61,10 @@ class Bay:
         self, catalog: Catalog, provider: Provider, store: Store, group: TaskGroup, room: Capacity
     ) -> None:
         self.home = provider.tenant.home
-        self.catalog = catalog
-        self.provider = provider
         self._cleanup = servers.Cleanup(store, provider)
         self.episodes = Episodes(store, self._cleanup, self._find, group, room)
-        workspaces = self.home / "cache" / "workspaces"
-        self._workspaces = Workspaces(workspaces, provider, group, self._cleanup.register)
-        self._open_tables: LRUCache[Hashable, tables.OpenTable] = LRUCache(_OPEN_TABLES)
+        cache = self.home / "cache" / "workspaces"
+        super().__init__(catalog, provider, Workspaces(cache, provider, group, self._cleanup.register))
 
     @classmethod
     @asynccontextmanager
@@ -126,19 +116,13 @@ class Bay:
             raise _unwrapped(errors) from None
 
     @staticmethod
-    def open_records(home: str | Path | None = None) -> AbstractAsyncContextManager[Records]:
+    @asynccontextmanager
+    async def open_records(home: str | Path | None = None) -> AsyncIterator[Records]:
         """The stored runs alone, for reports: no source is read, and no server starts."""
-        return open_records(home_folder(home))
+        async with open_database(home_folder(home) / "store.sqlite") as database:
+            yield Records(Store(database, server=""))
 
     clean = staticmethod(cleaning.clean)
-
-    @property
-    def is_demo(self) -> bool:
-        return self.catalog.tasksets.keys() == demo.FOLDERS.keys()
-
-    @property
-    def taskset_names(self) -> list[str]:
-        return list(self.catalog.tasksets)
 
     @property
     def server_id(self) -> str:
@@ -158,15 +142,6 @@ class Bay:
         return self.episodes.load()
 
     @property
-    def sources(self) -> dict[str, SourceView]:
-        """By task set."""
-        return {name: source_view(taskset) for name, taskset in self.catalog.tasksets.items()}
-
-    def source_files(self) -> list[Path]:
-        """The files and folders that tasks and their answers are read from."""
-        return source_files(self.catalog)
-
-    @property
     def isolates(self) -> bool:
         """Whether sandboxes keep an agent from this machine's files."""
         return self.provider.isolates
@@ -183,144 +158,6 @@ class Bay:
             return await self.provider.image_id(image)
         except InfraError:
             return None
-
-    # Looking tasks up. None of these loads a `Key`.
-
-    def indexed_task(self, task: str) -> Task:
-        """At once: it may lack its prompt, and the sources are not checked for changes."""
-        return self.catalog.resolve(task).task
-
-    async def task_needs(self, task: str) -> Needs:
-        return await task_needs(self.catalog.resolve(task), self.provider)
-
-    async def task_ref(self, task: str) -> str:
-        """The full ref of the task that an id, alias or ref names."""
-        return (await self.catalog.find(task)).task.ref
-
-    async def list_tasksets(self, *, facet_values: int = search.FACET_VALUES) -> Tasksets:
-        await self.catalog.refresh()
-        return await run_sync(search.describe_tasksets, self.catalog, facet_values)
-
-    async def search_tasks(
-        self,
-        query: str = "",
-        taskset: str | None = None,
-        filters: Filters | None = None,
-        limit: int = 20,
-        cursor: str | None = None,
-        *,
-        facet_values: int = search.FACET_VALUES,
-    ) -> Hits:
-        """Tasks that have every word of `query` and, for each facet in `filters`, one of its values."""
-        await self.catalog.refresh()
-        return await run_sync(
-            search.search, self.catalog, query, taskset, filters or {}, limit, cursor, facet_values
-        )
-
-    async def all_tasks(
-        self, query: str = "", taskset: str | None = None, filters: Filters | None = None
-    ) -> list[Card]:
-        """As `search_tasks`, with no paging."""
-        await self.catalog.refresh()
-        return await run_sync(search.matching_cards, self.catalog, query, taskset, filters or {})
-
-    async def random_task(
-        self, taskset: str | None = None, filters: Filters | None = None, seed: int | None = None
-    ) -> Card:
-        await self.catalog.refresh()
-        return await run_sync(search.pick, self.catalog, taskset, filters or {}, seed)
-
-    async def get_task(self, task: str) -> TaskView:
-        entry = await self.catalog.find(task)
-        with exits_as_errors():
-            found = await entry.completed()
-            obstacle = found.unrunnable or await entry.adapter.obstacle(found, self.provider)
-        place = await self._workspaces.locate(entry, found)
-        shown = {"title", "facets", "brief", "prompt", "system_prompt", "tools", "limits", "systems"}
-        top_files: list[str] | None = None  # While the workspace is still in an image.
-        if isinstance(place, Path):
-            top_files = files.top_level(place)
-        elif not place:
-            top_files = []
-        return TaskView(
-            **{name: getattr(found, name) for name in {*shown, "withheld", "warnings"}},
-            ref=found.ref,
-            format=entry.taskset.format,
-            setup={**found.setup, "image": found.image} if found.image else found.setup,
-            rollout_args={**entry.taskset.common.rollout, **found.rollout_args},
-            files=top_files,
-            prev=_neighbour(entry, -1),
-            next=_neighbour(entry, +1),
-            aliases=[*found.aliases, *self.catalog.twins(entry)],
-            runnable=obstacle is None,
-            why_not=obstacle,
-        )
-
-    async def get_grading(self, task: str) -> str:
-        entry = await self.catalog.find(task)
-        with exits_as_errors():
-            return await run_sync(entry.adapter.grading, await entry.completed())
-
-    async def list_task_files(self, task: str, path: str = "", offset: int = 0, limit: int = 200) -> Files:
-        root = await self._workspaces.folder(await self.catalog.find(task))
-        if root is None:
-            return Files(files=[], total=0, next_offset=None)
-        return await run_sync(files.list_files, root, path, offset, limit)
-
-    async def read_task_file(self, task: str, path: str, offset: int = 0, limit: int | None = None) -> str:
-        """`offset` and `limit` count bytes."""
-        return await run_sync(files.read_window, await self._workspace(task), path, offset, limit)
-
-    async def read_task_bytes(self, task: str, path: str) -> bytes:
-        return await run_sync(files.read_bytes, await self._workspace(task), path)
-
-    async def list_tables(
-        self, task: str, system: str | None = None, limit: int = tables.DEFAULT_ROWS, offset: int = 0
-    ) -> Tables:
-        entry = await self.catalog.find(task)
-        return await run_sync(lambda: tables.list_tables(_databases(entry), system, limit, offset))
-
-    async def read_table(
-        self,
-        task: str,
-        table: str,
-        system: str | None = None,
-        limit: int = tables.DEFAULT_ROWS,
-        offset: int = 0,
-    ) -> Rows:
-        entry = await self.catalog.find(task)
-        key = entry.snapshot.index, entry.position, system, table
-        if key in self._open_tables and (rows := self._open_tables[key].glimpse(limit, offset)):
-            return rows
-        opened = await run_sync(lambda: tables.OpenTable(_databases(entry), table, system))
-        self._open_tables[key] = opened
-        return await run_sync(opened.read, limit, offset)
-
-    # Using a task's `Key` with no episode.
-
-    async def key_digests(self, tasks: Iterable[str]) -> dict[str, str]:
-        """Each changes with the gold, hidden tests or image name. Keep them private, as a `Key` is."""
-        return await run_sync(key_digests, self.catalog, tasks, abandon_on_cancel=True)
-
-    async def export_task(self, task: str, folder: Path) -> None:
-        """Writes it in Harbor's layout, answers included, as the new `folder`."""
-        await sources.export_task(self.catalog.resolve(task), folder)
-
-    def read_answers(self, path: Path) -> list[Answer | Grade]:
-        """In file order. A row that cannot be graded is a `Grade` already, with no reward and its fault."""
-        return predictions.read_answers(self.catalog, path)
-
-    @property
-    def bulk_tasksets(self) -> set[str]:
-        return set(predictions.bulk_graders(self.catalog))
-
-    async def grade_in_bulk(self, answers: Sequence[Answer], emit: Callable[[Grade], None]) -> None:
-        """Emits grades in order, and stores nothing. The answers are all for one of `bulk_tasksets`."""
-        await predictions.grade_in_bulk(self.catalog, answers, emit)
-
-    async def grade_log(self, task: str, log: Path) -> Grade:
-        """Scores a saved test log, and runs nothing."""
-        return await predictions.grade_log(self.catalog, task, log)
 
     # Starting episodes.
 
@@ -536,12 +373,6 @@ class Bay:
         with exits_as_errors():
             return ServedTask(await entry.completed(), entry.adapter, entry.taskset.common.controls)
 
-    async def _workspace(self, task: str) -> Path:
-        entry = await self.catalog.find(task)
-        if root := await self._workspaces.folder(entry):
-            return root
-        raise NotFoundError(f"{entry.task.ref} has no workspace files")
-
     async def _public_files(self, view: EpisodeView) -> list[str]:
         return [] if view.reference else await self.episodes.store.public_file_names(view.episode)
 
@@ -580,16 +411,6 @@ def _unwrapped(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     return error
-
-
-def _databases(entry: Entry) -> Mapping[str, Path]:
-    adapter = entry.adapter
-    return adapter.databases(entry.adapter.complete(entry.task)) if isinstance(adapter, HasTables) else {}
-
-
-def _neighbour(entry: Entry, step: int) -> str | None:
-    index, position = entry.snapshot.index, entry.position + step
-    return f"{entry.taskset.name}/{index.task(position).id}" if 0 <= position < index.count else None
 
 
 def _receipt(view: EpisodeView) -> str:

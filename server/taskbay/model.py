@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, JsonValue, ValidationError
 
@@ -82,11 +82,15 @@ class System(Frozen):
     tools: tuple[ToolSpec, ...] = ()
 
 
-class HasTools(Frozen):
-    """A task, or a view of one, with the names of its work tools."""
+class Opening(Frozen):
+    """What an agent starts with. A task, its view and its episodes all have it."""
 
-    if TYPE_CHECKING:
-        tools: tuple[str, ...]
+    prompt: str = ""
+    """Exactly what the agent is told. `Adapter.complete` may fill it in late."""
+    system_prompt: str | None = None
+    tools: tuple[WorkTool, ...] = ("submit",)
+    systems: tuple[System, ...] = ()
+    limits: Limits = Limits()
 
     @property
     def needs_sandbox(self) -> bool:
@@ -94,7 +98,7 @@ class HasTools(Frozen):
         return any(tool in SANDBOX_TOOLS and tool != "submit" for tool in self.tools)
 
 
-class Task(HasTools):
+class Task(Opening):
     """The public side of a task. Anything here may be indexed, searched and shown."""
 
     id: str = Field(min_length=1)
@@ -103,10 +107,6 @@ class Task(HasTools):
     title: str
     brief: str
     """The problem in its author's words. With the id, title and facets, it is what search reads."""
-    prompt: str = ""
-    """Exactly what the agent is told. `Adapter.complete` may fill it in late."""
-    system_prompt: str | None = None
-    tools: tuple[WorkTool, ...] = ("submit",)
     facets: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     aliases: tuple[str, ...] = ()
     identity: str | None = None
@@ -115,10 +115,8 @@ class Task(HasTools):
     """The catalog puts an `--image` override here, so adapters take the image from nowhere else."""
     setup: JsonObject = Field(default_factory=dict)
     """Facts for a reader: workdir, resources, network, typical cost."""
-    systems: tuple[System, ...] = ()
     withheld: tuple[str, ...] = ()
     """Names of what the `Key` holds."""
-    limits: Limits = Limits()
     rollout_args: JsonObject = Field(default_factory=dict)
     unrunnable: str | None = None
     """Why no machine can run it. What depends on this machine belongs in `Adapter.obstacle`."""
@@ -212,7 +210,7 @@ def digest(*parts: object) -> str:
 
 def clip(text: str, most_bytes: int, remedy: str) -> str:
     """`text`, or its start with a note that says what was cut and how to get it."""
-    if len(text) * 4 <= most_bytes or len(data := text.encode(errors="replace")) <= most_bytes:
+    if len(text) * 4 <= most_bytes or len(data := printable(text).encode()) <= most_bytes:
         return text
     start = data[:most_bytes].decode(errors="ignore")
     return f"{start}\n[cut: {len(data) - most_bytes:,} more bytes; {remedy}]"

@@ -1,18 +1,14 @@
-"""Reading a file of predictions, and the two ways to grade that need no episode: in bulk, and from a log."""
+"""Reading a file of predictions."""
 
-from collections.abc import Callable, Sequence
-from contextlib import aclosing
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-import anyio
-
-from taskbay.adapters.base import GradesInBulk, GradesLogs, Prediction, ReadsPredictions
+from taskbay.adapters.base import Prediction, ReadsPredictions
 from taskbay.adapters.rows import Row, peek_rows, read_rows
 from taskbay.catalog.tasksets import Catalog
-from taskbay.grading.outcomes import final_outcome, run_of_outcome
-from taskbay.model import BadRow, InputError, JsonObject, Outcome, Task, describe, printable
+from taskbay.model import BadRow, InputError, JsonObject, Task, printable
 
 
 @dataclass(frozen=True)
@@ -43,36 +39,6 @@ def read_answers(catalog: Catalog, path: Path) -> list[Answer | Grade]:
     if not answers:
         raise InputError(f"{path} holds no predictions")
     return answers
-
-
-def bulk_graders(catalog: Catalog) -> dict[str, GradesInBulk]:
-    adapters = {name: taskset.snapshot.adapter for name, taskset in catalog.tasksets.items()}
-    return {name: adapter for name, adapter in adapters.items() if isinstance(adapter, GradesInBulk)}
-
-
-async def grade_in_bulk(catalog: Catalog, answers: Sequence[Answer], emit: Callable[[Grade], None]) -> None:
-    adapter = bulk_graders(catalog)[answers[0].task.taskset]
-    refs = (answer.task.ref for answer in answers)
-    async with aclosing(adapter.grade_all([(answer.task, answer.text) for answer in answers])) as outcomes:
-        async for outcome in outcomes:
-            emit(_grade(next(refs), outcome))
-
-
-async def grade_log(catalog: Catalog, ref: str, log: Path) -> Grade:
-    try:
-        entry = catalog.resolve(ref)
-        ref, adapter, task = entry.task.ref, entry.adapter, await entry.completed()
-        if not isinstance(adapter, GradesLogs):
-            raise InputError(f"{entry.taskset.format} tasks are not graded from logs")
-        key = await anyio.to_thread.run_sync(entry.adapter.key, task)
-        return _grade(ref, await anyio.to_thread.run_sync(adapter.grade_log, task, key, log))
-    except Exception as error:
-        return Grade(ref, None, f"{log}: {describe(error)}")
-
-
-def _grade(ref: str, outcome: Outcome) -> Grade:
-    """With the `info` that an episode would have."""
-    return Grade(ref, outcome.reward, outcome.reason, final_outcome(run_of_outcome(outcome)).info)
 
 
 def _predictions(catalog: Catalog, path: Path) -> Sequence[Prediction | Grade]:

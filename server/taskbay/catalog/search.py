@@ -1,6 +1,7 @@
 """Search, facets and random picks across task sets."""
 
 import random
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -42,75 +43,57 @@ def describe_tasksets(catalog: Catalog, facet_values: int) -> Tasksets:
     return Tasksets(tasksets=views, note=" ".join(filter(None, notes)) or None)
 
 
-def search(
-    catalog: Catalog,
-    query: str,
-    taskset: str | None,
-    filters: Filters,
-    limit: int,
-    cursor: str | None,
-    facet_values: int,
-) -> Hits:
-    if limit < 0 or not (cursor or "0").isdecimal() or len(cursor or "") > 12:
-        raise InputError("limit must not be negative, and cursor must be a `next_cursor` of this search")
-    offset, query = int(cursor or 0), printable(query)
-    matches = _matches(catalog.select(taskset), query, filters)
-    total = _total(matches)
-    cards = _page(catalog, matches, query, offset, min(limit, MAX_PAGE))
-    facets, cut = _count_facets(matches, facet_values)
-    end = offset + len(cards)
-    next_cursor = str(end) if end < total else None
-    return Hits(tasks=cards, total=total, facets=facets, next_cursor=next_cursor, note=_facet_note(cut))
+class Search:
+    """The tasks that have every word of `query` and, for each facet in `filters`, one of its values."""
+
+    def __init__(self, catalog: Catalog, query: str, taskset: str | None, filters: Filters | None) -> None:
+        """It blocks, as do its methods."""
+        tasksets, filters = catalog.select(taskset), filters or {}
+        if len(query) > MAX_QUERY_LENGTH:
+            raise InputError(f"a query has at most {MAX_QUERY_LENGTH} characters")
+        known = {facet: None for chosen in tasksets for facet in chosen.snapshot.index.facets}
+        for facet in filters.keys() - known.keys():
+            raise InputError(f"no facet {facet!r}. {suggest(facet, known)}")
+        self._catalog, self._query = catalog, printable(query)
+        self._matches = {chosen: _matching(chosen, self._query, filters) for chosen in tasksets}
+        self._total = sum(members.bit_count() for members in self._matches.values())
+
+    def hits(self, limit: int, cursor: str | None, facet_values: int) -> Hits:
+        if limit < 0 or not (cursor or "0").isdecimal() or len(cursor or "") > 12:
+            raise InputError("limit must not be negative, and cursor must be a `next_cursor` of this search")
+        offset, total = int(cursor or 0), self._total
+        cards = self.cards(offset, min(limit, MAX_PAGE))
+        facets, cut = _count_facets(self._matches, facet_values)
+        end = offset + len(cards)
+        next_cursor = str(end) if end < total else None
+        return Hits(tasks=cards, total=total, facets=facets, next_cursor=next_cursor, note=_facet_note(cut))
+
+    def pick(self, seed: int | None) -> Card:
+        if not self._total:
+            raise NotFoundError("no task matches: list_tasksets shows each facet's values")
+        return self.cards(random.Random(seed).randrange(self._total), 1)[0]
+
+    def cards(self, offset: int = 0, limit: int = sys.maxsize) -> list[Card]:
+        cards: list[Card] = []
+        for taskset, members in self._matches.items():
+            count = members.bit_count()
+            if offset < count and len(cards) < limit:
+                positions = taskset.snapshot.index.page(members, self._query, offset, limit - len(cards))
+                tasks = (self._catalog.entry(taskset, position).task for position in positions)
+                cards += [Card(ref=task.ref, title=task.title, facets=task.facets) for task in tasks]
+            offset = max(0, offset - count)
+        return cards
 
 
-def matching_cards(catalog: Catalog, query: str, taskset: str | None, filters: Filters) -> list[Card]:
-    """Every match, with no paging."""
-    query = printable(query)
-    matches = _matches(catalog.select(taskset), query, filters)
-    return _page(catalog, matches, query, 0, _total(matches))
-
-
-def pick(catalog: Catalog, taskset: str | None, filters: Filters, seed: int | None) -> Card:
-    matches = _matches(catalog.select(taskset), "", filters)
-    total = _total(matches)
-    if not total:
-        raise NotFoundError("no task matches: list_tasksets shows each facet's values")
-    return _page(catalog, matches, "", random.Random(seed).randrange(total), 1)[0]
-
-
-def _matches(tasksets: list[Taskset], query: str, filters: Filters) -> dict[Taskset, int]:
-    if len(query) > MAX_QUERY_LENGTH:
-        raise InputError(f"a query has at most {MAX_QUERY_LENGTH} characters")
-    known = {facet: None for taskset in tasksets for facet in taskset.snapshot.index.facets}
-    for facet in filters.keys() - known.keys():
-        raise InputError(f"no facet {facet!r}. {suggest(facet, known)}")
-    matches = {}
-    for taskset in tasksets:
-        index = taskset.snapshot.index
-        members = index.matching(query)
-        for facet, wanted in filters.items():
-            allowed = 0
-            for value in [wanted] if isinstance(wanted, str) else wanted:
-                allowed |= index.facets.get(facet, {}).get(value, 0)
-            members &= allowed
-        matches[taskset] = members
-    return matches
-
-
-def _total(matches: dict[Taskset, int]) -> int:
-    return sum(members.bit_count() for members in matches.values())
-
-
-def _page(catalog: Catalog, matches: dict[Taskset, int], query: str, offset: int, limit: int) -> list[Card]:
-    cards: list[Card] = []
-    for taskset, members in matches.items():
-        count = members.bit_count()
-        if offset < count and len(cards) < limit:
-            positions = taskset.snapshot.index.page(members, query, offset, limit - len(cards))
-            tasks = (catalog.entry(taskset, position).task for position in positions)
-            cards += [Card(ref=task.ref, title=task.title, facets=task.facets) for task in tasks]
-        offset = max(0, offset - count)
-    return cards
+def _matching(taskset: Taskset, query: str, filters: Filters) -> int:
+    index = taskset.snapshot.index
+    members = index.matching(query)
+    for facet, wanted in filters.items():
+        allowed = 0
+        for value in [wanted] if isinstance(wanted, str) else wanted:
+            allowed |= index.facets.get(facet, {}).get(value, 0)
+        members &= allowed
+    return members
 
 
 def _count_facets(matches: dict[Taskset, int], most: int) -> tuple[FacetCounts, list[str]]:

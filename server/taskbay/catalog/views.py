@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from pydantic_core import to_json
 
-from taskbay.model import BadRow, Frozen, HasTools, JsonObject, Limits, System
+from taskbay.model import BadRow, Frozen, JsonObject, Opening
 from taskbay_tools import tokens
 
 ItemT = TypeVar("ItemT")
@@ -65,18 +65,13 @@ class Files(Frozen):
     next_offset: int | None
 
 
-class TaskView(Card, HasTools):
+class TaskView(Opening, Card):
     format: str
     brief: str
-    prompt: str
-    system_prompt: str | None
-    tools: tuple[str, ...]
     setup: JsonObject
-    limits: Limits
     rollout_args: JsonObject
     files: list[str] | None
     """The top of the workspace. None while it is still in an image."""
-    systems: tuple[System, ...]
     prev: str | None
     next: str | None
     aliases: list[str]

@@ -22,6 +22,7 @@ from taskbay.model import (
     InfraError,
     InputError,
     Limits,
+    Opening,
     Outcome,
     describe,
     digest,
@@ -157,17 +158,10 @@ class Episodes:
                 f"all {most} sandboxes are in use and {queued} starts are queued. "
                 "Retry in 30 seconds or when an episode has ended, or raise --max-sandboxes."
             )
-        view = EpisodeView(
-            episode=f"ep-{int(time.time()):x}{secrets.token_hex(5)}",
-            task=task.ref,
-            started=time.time(),
-            facets=task.facets,
-            prompt=task.prompt,
-            system_prompt=task.system_prompt,
-            tools=task.tools,
-            systems=task.systems,
-            **fields,
-        )
+        opening = {name: getattr(task, name) for name in Opening.model_fields}
+        id = f"ep-{int(time.time()):x}{secrets.token_hex(5)}"
+        fields = opening | fields
+        view = EpisodeView(episode=id, task=task.ref, started=time.time(), facets=task.facets, **fields)
         self.store.add(view, digest(task.id, task.brief))
         return Episode(view, served, self.store, self._cleanup, self._slots)
 

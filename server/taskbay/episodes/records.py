@@ -1,10 +1,5 @@
 """Stored runs, read with no task set open. Private files stay out of it."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from pathlib import Path
-
-from taskbay.episodes.database import open_database
 from taskbay.episodes.store import Store
 from taskbay.model import InputError, NotFoundError, suggest
 
@@ -37,9 +32,3 @@ class Records:
         if len(found) > 1:
             raise InputError(f"{wanted!r} could be {', '.join(found[:20])}: use one")
         return found[0]
-
-
-@asynccontextmanager
-async def open_records(home: Path) -> AsyncIterator[Records]:
-    async with open_database(home / "store.sqlite") as database:
-        yield Records(Store(database, server=""))

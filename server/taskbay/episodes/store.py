@@ -11,9 +11,8 @@ from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.database import Database, Statement, Write
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import LOST, EpisodePage, EpisodeSummary, EpisodeView, Result, RunCard, Step
-from taskbay.model import InputError, JsonObject, NotFoundError, Submission, printable
+from taskbay.model import InputError, JsonObject, NotFoundError, Opening, Submission, printable
 
-_OPENING = {"prompt", "system_prompt", "tools", "systems", "limits"}
 _OWNERSHIP = "episode, task, digest, grader, server, submission, tested"
 _STEP_COUNT = "(SELECT count(*) FROM steps WHERE steps.episode = episodes.episode)"
 _SUMMARY = ", ".join(EpisodeSummary.model_fields)
@@ -200,7 +199,7 @@ class Store:
 
 
 def _opening(view: EpisodeView) -> str:
-    return json.dumps(view.model_dump(include=_OPENING))
+    return json.dumps(view.model_dump(include=set(Opening.model_fields)))
 
 
 def _fields(row: sqlite3.Row) -> dict[str, Any]:

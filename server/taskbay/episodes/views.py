@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel
 
-from taskbay.model import Frozen, HasTools, JsonObject, Limits, System
+from taskbay.model import Frozen, JsonObject, Opening
 
 Status = Literal["starting", "running", "grading", "scored", "unscored", "abandoned"]
 OPEN_STATUSES = ("starting", "running", "grading")
@@ -37,12 +37,7 @@ class EpisodeSummary(Frozen):
         return self.status not in OPEN_STATUSES
 
 
-class EpisodeView(EpisodeSummary, HasTools):
-    prompt: str = ""
-    system_prompt: str | None = None
-    tools: tuple[str, ...] = ()
-    systems: tuple[System, ...] = ()
-    limits: Limits = Limits()
+class EpisodeView(Opening, EpisodeSummary):
     answer: str | None = None
 
 

@@ -19,8 +19,8 @@ from taskbay.catalog.search import FACET_VALUES
 from taskbay.catalog.tables import DEFAULT_ROWS
 from taskbay.episodes.arguments import Arguments
 from taskbay.episodes.tools import Text
-from taskbay.episodes.views import EpisodePage, EpisodeView, Status, Step
-from taskbay.model import Frozen, JsonObject, Limits, System, clip
+from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Status, Step
+from taskbay.model import Frozen, Opening, clip
 from taskbay.surfaces.toolbox import Reply, structured_result, text_result
 from taskbay_tools import tokens
 
@@ -51,43 +51,21 @@ Count = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(ge=0)]
 
 
-class EpisodeOutcome(Frozen):
-    episode: str
-    status: Status
-    reward: float | None
-    reason: str | None
-    info: JsonObject
+def _result(name: str, *told: str, **own: Any) -> type[BaseModel]:
+    """A result that has some fields of an episode, and some of its own."""
+    fields: dict[str, Any] = {field: EpisodeDetail.model_fields[field].annotation for field in told}
+    return create_model(name, __base__=Frozen, **fields, **own)
 
 
-class Submitted(EpisodeOutcome):
-    prompt: str | None = None
-    """The next step's, if the task goes on."""
-
-
-class Started(Frozen):
-    episode: str
-    task: str
-    status: Status
-    reason: str | None
-    prompt: str
-    system_prompt: str | None
-    tools: tuple[str, ...]
-    systems: tuple[System, ...]
-    limits: Limits
-    agent_url: str | None = None
-    agent_token: str | None = None
-
-
-class Transcript(EpisodeOutcome):
-    task: str
-    prompt: str | None
-    """While there is work to do."""
-    systems: tuple[System, ...]
-    answer: str | None
-    files: list[str]
-    step_count: int
-    steps: list[Step]
-    next_offset: int | None
+_OUTCOME = ("episode", "status", "reward", "reason", "info")
+_START = ("episode", "task", "status", "reason", *Opening.model_fields)
+_HISTORY = ("task", "systems", "answer", "files", "step_count", "steps")
+_OPTIONAL_TEXT = (str | None, None)
+EpisodeOutcome = _result("EpisodeOutcome", *_OUTCOME)
+Started = _result("Started", *_START, agent_url=_OPTIONAL_TEXT, agent_token=_OPTIONAL_TEXT)
+# These two have a prompt only while there is work to do.
+Submitted = _result("Submitted", *_OUTCOME, prompt=_OPTIONAL_TEXT)
+Transcript = _result("Transcript", *_OUTCOME, *_HISTORY, prompt=_OPTIONAL_TEXT, next_offset=int | None)
 
 
 @dataclass(frozen=True)
@@ -237,7 +215,7 @@ async def get_episode(
     remedy = _whole_episode(episode)
     steps = [_abridged(step, remedy) for step in detail.steps]
 
-    async def transcript(most: int) -> Transcript:
+    async def transcript(most: int) -> BaseModel:
         is_last = most >= len(steps) and len(steps) < _MOST_LISTED
         return _excerpt(
             Transcript,

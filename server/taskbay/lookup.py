@@ -39,12 +39,6 @@ class SourceView(NamedTuple):
     """The format's own."""
 
 
-class Needs(NamedTuple):
-    image: str | None
-    obstacle: str | None
-    """Why the task cannot run here."""
-
-
 class Lookup:
     def __init__(self, catalog: Catalog, provider: Provider, workspaces: Workspaces) -> None:
         self.catalog = catalog
@@ -84,15 +78,16 @@ class Lookup:
         """At once: it may lack its prompt, and the sources are not checked for changes."""
         return self.catalog.resolve(task).task
 
-    async def task_needs(self, ref: str) -> Needs:
+    async def task_needs(self, ref: str) -> tuple[str | None, str | None]:
+        """Its image, and why it cannot run here."""
         entry = self.catalog.resolve(ref)
         if entry.task.unrunnable:
-            return Needs(entry.task.image, entry.task.unrunnable)
+            return entry.task.image, entry.task.unrunnable
         try:
             task = await entry.completed()
-            return Needs(task.image, task.unrunnable or await entry.adapter.obstacle(task, self.provider))
+            return task.image, task.unrunnable or await entry.adapter.obstacle(task, self.provider)
         except Exception as error:
-            return Needs(entry.task.image, describe(error))
+            return entry.task.image, describe(error)
 
     async def task_ref(self, task: str) -> str:
         """The full ref of the task that an id, alias or ref names."""

@@ -5,9 +5,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import anyio
 import pytest
 
-from taskbay.sandboxes.base import SandboxBrokenError, SandboxLostError, SandboxSpec, Service, Tenant
+from taskbay.sandboxes.base import (
+    SandboxBrokenError,
+    SandboxFileTooLargeError,
+    SandboxLostError,
+    SandboxSpec,
+    Service,
+    Tenant,
+)
 from taskbay.sandboxes.providers import make_provider
 from taskbay.sandboxes.ray import actor
 from taskbay.sandboxes.ray.placement import Demand
@@ -50,6 +58,25 @@ async def test_clearing_up_after_a_dead_server_needs_no_cluster(home, monkeypatc
 def test_an_error_from_a_nodes_task_group_stays_the_agents():
     with pytest.raises(SandboxBrokenError, match="no shell"):
         actor.outcome(actor.failure(ExceptionGroup("group", [SandboxBrokenError("no shell")])))
+
+
+class PluginError(SandboxLostError):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("error", "kind"),
+    [
+        (PluginError("gone"), SandboxLostError),
+        (SandboxFileTooLargeError(1000), SandboxFileTooLargeError),
+        (ConnectionRefusedError("nothing listens"), ConnectionRefusedError),
+        (anyio.EndOfStream(), anyio.EndOfStream),
+    ],
+)
+def test_a_nodes_error_keeps_its_words_and_its_nearest_shared_type(error, kind):
+    with pytest.raises(kind) as raised:
+        actor.outcome(actor.failure(error))
+    assert (raised.type, str(raised.value)) == (kind, str(error))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import secrets
 import ssl
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -114,8 +114,13 @@ class Reply:
         return self.output.decode(errors="replace")
 
 
-def discard(_: bytes) -> None:
-    pass
+@contextmanager
+def answer_within(seconds: float) -> Iterator[None]:
+    """A shell that takes longer counts as gone."""
+    with anyio.move_on_after(seconds) as wait:
+        yield
+    if wait.cancelled_caught:
+        raise ChannelClosedError("its shell gave no answer")
 
 
 def quote(word: str | int) -> bytes:
@@ -159,10 +164,10 @@ class Channel:
         self._items.clear()
         call = b" ".join([b"tb_" + verb.encode(), *map(quote, arguments)])
         await self.send(b"tb_mark=%b; tb_say begin; %b; tb_say end\n" % (self._mark, call))
-        await self.frame(discard)
+        await self.frame()
         self.begun = True
 
-    async def frame(self, sink: Sink) -> Frame:
+    async def frame(self, sink: Sink = lambda output: None) -> Frame:
         """The next frame. The output before it goes to `sink`."""
         while True:
             while self._items:
@@ -292,11 +297,9 @@ class ProgramStream(BufferedByteStream):
     def __init__(self, stream: ByteStream, arrived: bytes, end: Callable[[], Awaitable[None]]) -> None:
         super().__init__(stream)
         self.feed_data(arrived)
-        self._end = end
-        self._closed = False
+        self._on_close = AsyncExitStack()
+        self._on_close.push_async_callback(end)
 
     async def aclose(self) -> None:
-        if not self._closed:
-            self._closed = True
-            with anyio.CancelScope(shield=True):
-                await self._end()
+        with anyio.CancelScope(shield=True):
+            await self._on_close.aclose()

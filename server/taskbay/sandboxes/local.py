@@ -84,12 +84,6 @@ class LocalSandbox(FolderSandbox):
             raise SandboxBrokenError("the sandbox's folder has been deleted")
         return _Shell(self._environment())
 
-    async def restart(self) -> None:
-        await self.halt()
-
-    async def kill_processes(self) -> None:
-        await self.halt()
-
     async def halt(self) -> None:
         channel = Channel(_Shell(self._environment()))
         async with channel.stream:
@@ -97,6 +91,8 @@ class LocalSandbox(FolderSandbox):
                 await channel.greet()
                 await channel.request("sweep", f"{self.handle}.")
                 await channel.reply()
+
+    restart = kill_processes = halt
 
     def _environment(self) -> dict[str, str]:
         return {

@@ -13,7 +13,7 @@ from anyio.abc import ByteStream
 
 from taskbay.model import TaskbayError
 from taskbay.sandboxes.base import Result, SandboxBrokenError, SandboxLostError
-from taskbay.sandboxes.channel import Capture, Channel, ChannelClosedError
+from taskbay.sandboxes.channel import Capture, Channel, ChannelClosedError, ProgramStream, answer_within
 
 MAX_IDLE_CHANNELS = 4
 MAX_CONCURRENT_CALLS = 32
@@ -48,11 +48,11 @@ class ChannelPool:
             try:
                 yield checkout
             finally:
-                if channel := checkout.channel:
-                    if channel.idle and len(self._idle[user]) < MAX_IDLE_CHANNELS:
-                        self._idle[user].append(channel)
-                    else:
-                        await self.drop(channel)
+                channel = checkout.channel
+                if channel and channel.idle and len(self._idle[user]) < MAX_IDLE_CHANNELS:
+                    self._idle[user].append(channel)
+                elif channel:
+                    await self.drop(channel)
 
     def take_idle(self, user: str | None) -> Channel | None:
         return self._idle[user].pop() if self._idle[user] else None
@@ -68,6 +68,25 @@ class ChannelPool:
             return await self._greeted(user)
         except ChannelClosedError as error:
             raise SandboxBrokenError(f"the sandbox can no longer run commands: {error}") from error
+
+    async def hand_over(self, user: str | None, job: str, verb: str, *arguments: str | int) -> ByteStream:
+        """A new channel, once the request's program has taken it over. Closing it kills the job."""
+        channel = await self.open(user)
+
+        async def end() -> None:
+            await self.drop(channel)
+            with suppress(TaskbayError):
+                async with self.checkout(user) as checkout:
+                    await checkout.sweep(job)
+
+        try:
+            with answer_within(ANSWER_SECONDS):
+                await channel.request(verb, *arguments)
+                await channel.frame()
+            return ProgramStream(channel.stream, channel.unread(), end)
+        except BaseException:
+            await self.drop(channel)
+            raise
 
     async def restart(self, unless_since: int) -> None:
         async with self._restarting:
@@ -99,10 +118,9 @@ class ChannelPool:
         channel = Channel(await self._open_shell(user))
         self._all.add(channel)
         try:
-            with anyio.move_on_after(ANSWER_SECONDS):
+            with answer_within(ANSWER_SECONDS):
                 await channel.greet()
-                return channel
-            raise ChannelClosedError("its shell gave no answer")
+            return channel
         except BaseException:
             await self.drop(channel)
             raise

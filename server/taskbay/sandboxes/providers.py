@@ -22,7 +22,11 @@ def _entry_points() -> dict[str, EntryPoint]:
     return found
 
 
-NAMES = ("auto", *sorted(_entry_points()))
+def __getattr__(name: str) -> tuple[str, ...]:
+    """`NAMES` is found when asked for, as the search reads every installed package's metadata."""
+    if name != "NAMES":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return ("auto", *sorted(_entry_points()))
 
 
 def make_provider(name: str, tenant: Tenant, warm: int = 0) -> Provider:
@@ -54,15 +58,13 @@ def local_providers(
 
 
 def _load(entry: EntryPoint, tenant: Tenant) -> Provider:
+    which = f"the sandbox {entry.name!r} ({entry.value})"
     try:
         provider = entry.load()(tenant)
     except (Exception, SystemExit) as error:
-        cause = f"{type(error).__name__}: {error}"
-        raise InputError(f"the sandbox {entry.name!r} ({entry.value}) cannot be loaded: {cause}") from error
+        raise InputError(f"{which} cannot be loaded: {type(error).__name__}: {error}") from error
     if not isinstance(provider, Provider):
-        raise InputError(
-            f"the sandbox {entry.name!r} ({entry.value}) is not a {Provider.__module__}.Provider"
-        )
+        raise InputError(f"{which} is not a {Provider.__module__}.Provider")
     provider.name = entry.name
     return provider
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 import anyio
 from anyio.abc import ByteStream
 
-from taskbay.model import MAX_RESULT_BYTES, InfraError, InputError, TaskbayError
+from taskbay.model import MAX_RESULT_BYTES, InfraError, InputError
 from taskbay.sandboxes.base import (
     MAX_TRANSFER_BYTES,
     Chunk,
@@ -20,14 +20,7 @@ from taskbay.sandboxes.base import (
     SandboxFileError,
     SandboxFileMissingError,
 )
-from taskbay.sandboxes.channel import (
-    MAX_FRAME_BYTES,
-    Capture,
-    ChannelClosedError,
-    ProgramStream,
-    Reply,
-    discard,
-)
+from taskbay.sandboxes.channel import MAX_FRAME_BYTES, Capture, ChannelClosedError, Reply
 from taskbay.sandboxes.pool import ANSWER_SECONDS, ChannelPool
 
 ROOT = "0"
@@ -76,12 +69,10 @@ class ShellSandbox(Sandbox):
 
     async def initialize(self) -> None:
         """Opens the first channel, learns the users and makes the workdir."""
-        async with self.channels.checkout(None) as checkout:
-            try:
-                with anyio.fail_after(ANSWER_SECONDS):
-                    reply = await (await checkout.request("initialize", self.workdir)).reply()
-            except (ChannelClosedError, SandboxBrokenError, TimeoutError) as error:
-                raise InfraError(f"the sandbox did not start: {str(error) or 'no answer'}") from error
+        try:
+            reply = await self._call(None, "initialize", self.workdir, limit=2**20, seconds=ANSWER_SECONDS)
+        except (SandboxBrokenError, SandboxFileError) as error:
+            raise InfraError(f"the sandbox did not start: {error}") from error
         owner, *accounts = [line.split(":") for line in reply.text.split("\n")]
         self.known_users = {account[0] for account in accounts}
         self._own_names = {owner[0]} | {account[0] for account in accounts if account[2:3] == owner[:1]}
@@ -172,16 +163,16 @@ class ShellSandbox(Sandbox):
     async def spawn(
         self, command: str, *, user: str | None = None, env: Mapping[str, str] | None = None
     ) -> ByteStream:
-        job = self._new_job()
+        job, context = self._new_job(), self._context(None, env)
         try:
-            return await self._hand_over(user, job, "spawn", command, job, *self._context(None, env))
+            return await self.channels.hand_over(self.shell_user(user), job, "spawn", command, job, *context)
         except ChannelClosedError as error:
             raise SandboxBrokenError(f"a program cannot be started in {self.workdir}") from error
 
     async def connect(self, host: str, port: int) -> ByteStream:
         job = self._new_job()
         try:
-            return await self._hand_over(None, job, "connect", job, host, port)
+            return await self.channels.hand_over(self.shell_user(None), job, "connect", job, host, port)
         except ChannelClosedError as error:
             raise ConnectionRefusedError(f"nothing in the sandbox answers at {host}:{port}") from error
 
@@ -228,25 +219,6 @@ class ShellSandbox(Sandbox):
                 # Raises if the sandbox itself is lost or broken.
                 await checkout.prepare()
                 raise SandboxFileError("The sandbox's shell was killed meanwhile") from error
-
-    async def _hand_over(self, user: str | None, job: str, verb: str, *arguments: str | int) -> ByteStream:
-        channel = await self.channels.open(self.shell_user(user))
-
-        async def end() -> None:
-            await self.channels.drop(channel)
-            with suppress(TaskbayError):
-                async with self.channels.checkout(self.shell_user(user)) as checkout:
-                    await checkout.sweep(job)
-
-        try:
-            with anyio.move_on_after(ANSWER_SECONDS):
-                await channel.request(verb, *arguments)
-                await channel.frame(discard)
-                return ProgramStream(channel.stream, channel.unread(), end)
-            raise ChannelClosedError("its shell gave no answer")
-        except BaseException:
-            await self.channels.drop(channel)
-            raise
 
 
 def _inline(data: bytes) -> str:

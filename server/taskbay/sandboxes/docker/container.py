@@ -77,6 +77,9 @@ class Container(ShellSandbox):
     def inner_network(self) -> str:
         return f"{self.labels[SANDBOX_LABEL]}-inner"
 
+    def service_handle(self, service: str) -> str:
+        return f"{self.handle}-{self.metadata.services.index(service)}"
+
     async def open_shell(self, user: str | None) -> ByteStream:
         if user is None and self.first_shell:
             shell, self.first_shell = self.first_shell, None
@@ -188,9 +191,8 @@ class Container(ShellSandbox):
         if block_size * free_blocks >= 2**20 and (free_inodes or not inodes):
             return DiskSpace(block_size * blocks, block_size * free_blocks)
         try:
-            await self._engine.call(
-                lambda api: api.put_archive(self.handle, "/", pack({PROBE: bytes(2**20)}))
-            )
+            probe = pack({PROBE: bytes(2**20)})
+            await self._engine.call(lambda api: api.put_archive(self.handle, "/", probe))
         except EngineRefusedError as error:
             if "no space left" in str(error).lower():
                 return DiskSpace(block_size * blocks, 0)
@@ -208,9 +210,8 @@ class Container(ShellSandbox):
                 total += max(container.get("SizeRw", 0), len(files) * usage.FILE_BYTES)
                 names |= {mount.get("Name") for mount in container["Mounts"]}
             if names:
-                total += sum(
-                    each["UsageData"]["Size"] for each in api.df()["Volumes"] if each["Name"] in names
-                )
+                volumes = api.df()["Volumes"]
+                total += sum(each["UsageData"]["Size"] for each in volumes if each["Name"] in names)
             return total
 
         return await self._engine.call(measure)
@@ -259,7 +260,7 @@ class Container(ShellSandbox):
         if name not in self.metadata.services:
             return await super().service(name)
         if name not in self._services:
-            found = await take_over(self._engine, service_container(self, name), self.labels[HOME_LABEL])
+            found = await take_over(self._engine, self.service_handle(name), self.labels[HOME_LABEL])
             self._services.setdefault(name, found)
         return self._services[name]
 
@@ -281,10 +282,6 @@ class Container(ShellSandbox):
                 self._engine.unremoved.add(self.handle)
             if not isinstance(error, EngineDownError):
                 raise
-
-
-def service_container(main: Container, service: str) -> str:
-    return f"{main.handle}-{main.metadata.services.index(service)}"
 
 
 async def take_over(engine: Engine, name: str, home: str, *, must_run: bool = False) -> Container:

@@ -1,15 +1,14 @@
 """Pulls and builds. Each runs once, in a thread of its own, however many starts wait for it."""
 
+import asyncio
 import hashlib
 import os
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 
 HOME_LABEL = "taskbay.home"
 BUILDS, SNAPSHOTS = "taskbay-build", "taskbay-setup"
-POLL_SECONDS = 0.05
 PROGRESS_SECONDS = 1
 
 
@@ -46,28 +44,23 @@ class _Fetch:
 
     def __init__(self, engine: Engine, note: str, function: Callable[["APIClient", Progress], None]) -> None:
         self.note = note
-        self.outcome: Future[None] = Future()
-
-        def run() -> None:
-            try:
-                self.outcome.set_result(engine.call_here(lambda api: function(api, self._report)))
-            except Exception as error:
-                self.outcome.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
+        work = partial(engine.call_here, lambda api: function(api, self._report))
+        # A limiter of its own, as it may hold its thread for an hour.
+        self.task = asyncio.create_task(anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1)))
+        # With no start left to hear of a failure, asyncio would log it.
+        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     def _report(self, note: str) -> None:
         self.note = note
 
     async def wait(self, progress: Progress | None) -> None:
-        told, told_at = "", -float("inf")
-        while not told or not self.outcome.done():
-            if self.note != told and time.monotonic() - told_at >= PROGRESS_SECONDS:
-                told, told_at = self.note, time.monotonic()
-                if progress:
-                    progress(told)
-            await anyio.sleep(POLL_SECONDS)
-        self.outcome.result()
+        told = ""
+        while not self.task.done():
+            if progress and self.note != told:
+                told = self.note
+                progress(told)
+            await asyncio.wait([self.task], timeout=PROGRESS_SECONDS)
+        self.task.result()
 
 
 class Images:
@@ -105,7 +98,7 @@ class Images:
         name = source if isinstance(source, str) else await anyio.to_thread.run_sync(self._tag, source)
         if image := await self.find(name):
             return image
-        if name not in self._fetches or self._fetches[name].outcome.done():
+        if name not in self._fetches or self._fetches[name].task.done():
             self._fetches[name] = self._begin(source, name)
         await self._fetches[name].wait(progress)
         if image := await self.find(name):

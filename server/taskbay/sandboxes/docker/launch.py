@@ -13,13 +13,7 @@ import anyio
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import SandboxSpec, Service
 from taskbay.sandboxes.channel import script
-from taskbay.sandboxes.docker.container import (
-    METADATA_LABEL,
-    SANDBOX_LABEL,
-    Container,
-    Metadata,
-    service_container,
-)
+from taskbay.sandboxes.docker.container import METADATA_LABEL, SANDBOX_LABEL, Container, Metadata
 from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError, EngineStream, create_network
 from taskbay.sandboxes.docker.images import Image
 
@@ -106,7 +100,7 @@ class Launch:
         for service, address in zip(services, addresses[1:], strict=False):
             self._hosts |= dict.fromkeys((service.name, *service.aliases), address)
         for service, image in zip(services, self._images[1:], strict=True):
-            container = self._container(service_container(main, service.name), service.spec, image)
+            container = self._container(main.service_handle(service.name), service.spec, image)
             await self._start_service(container, service, image)
 
     async def _start_service(self, container: Container, service: Service, image: Image) -> None:

@@ -72,9 +72,8 @@ class DockerProvider(Provider):
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
             raise InfraError(obstacle)
-        images = [
-            await self._prepared(each, progress) for each in (spec, *(side.spec for side in spec.services))
-        ]
+        parts = [spec, *(side.spec for side in spec.services)]
+        images = [await self._prepared(part, progress) for part in parts]
         key = digest(spec.model_dump(mode="json"), [image.id for image in images])
         return await self._warm.take(key, lambda: self._launch(spec, images))
 

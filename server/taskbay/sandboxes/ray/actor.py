@@ -20,17 +20,9 @@ from anyio.abc import ByteStream
 from filelock import FileLock
 from platformdirs import user_data_path
 
-from taskbay.model import InfraError, InputError, TaskbayError, sole_cause
-from taskbay.sandboxes.base import (
-    Provider,
-    Sandbox,
-    SandboxBrokenError,
-    SandboxFileError,
-    SandboxFileMissingError,
-    SandboxLostError,
-    SandboxSpec,
-    Tenant,
-)
+from taskbay.model import InfraError, TaskbayError, sole_cause
+from taskbay.sandboxes.base import Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
+from taskbay.sandboxes.channel import STREAM_ERRORS
 from taskbay.sandboxes.files import is_held
 from taskbay.sandboxes.providers import make_provider
 from taskbay.sandboxes.ray.uploads import UploadCache
@@ -41,27 +33,13 @@ Address = tuple[str, ...]
 """Whose method a call is for: one of those below, or a sandbox's handle and maybe a service or stream."""
 ACTOR, PROVIDER, UPLOADS = ("actor",), ("provider",), ("uploads",)
 
-# The errors that callers tell apart. A provider's own subclass arrives as the first that it derives from.
-_ERRORS: tuple[type[Exception], ...] = (
-    SandboxLostError,
-    SandboxBrokenError,
-    SandboxFileMissingError,
-    SandboxFileError,
-    InfraError,
-    InputError,
-    TaskbayError,
-    ConnectionRefusedError,
-    OSError,
-    anyio.EndOfStream,
-    anyio.ClosedResourceError,
-    anyio.BrokenResourceError,
-)
+# Where the errors that callers tell apart are. A provider's own arrives as the first that it derives from.
+_ERROR_MODULES = ("taskbay.model", "taskbay.sandboxes.base", "anyio", "builtins")
 # The engine may still be making a container that the actor asked for, or be down for a while.
 # `auto` passes over an engine that is down, so a pass with no error may not be the last that is needed.
 _PAUSES = (0, 2, 10, 60)
 # Runs its arguments once stdin ends. It waits as an orphan, as Ray kills the children of a worker.
 _AFTER_STDIN = 'exec 3<&0; (read -r _ <&3; exec "$@") &'
-_held: list[FileLock] = []
 
 
 @dataclass
@@ -77,9 +55,9 @@ class Offer:
 def failure(error: BaseException) -> bytes:
     """The reply to a call that raised. Calls and replies are pickled, as Ray cannot carry every string."""
     error = sole_cause(error)
-    for kind in _ERRORS:
-        if isinstance(error, kind):
-            return pickle.dumps((kind, str(error)))
+    if isinstance(error, (TaskbayError, *STREAM_ERRORS)):
+        kind = next(kind for kind in type(error).__mro__ if kind.__module__ in _ERROR_MODULES)
+        return pickle.dumps((kind, str(error)))
     # Its text may quote a command, and so a `Key`.
     log.error("%s at:\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return pickle.dumps((InfraError, f"internal error ({type(error).__name__}): see the Ray node's log"))
@@ -88,7 +66,9 @@ def failure(error: BaseException) -> bytes:
 def outcome(message: bytes) -> Any:
     kind, value = pickle.loads(message)
     if kind:
-        raise kind(value)
+        error = kind.__new__(kind)  # The message is finished, so `__init__` must not word it again.
+        error.args = (value,)
+        raise error
     return value
 
 
@@ -101,7 +81,10 @@ class NodeActor:
         # Ray offers its workers to the kernel as the first to kill, which an agent could bring about.
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("0")
-        self._provider = watched_provider()
+        self._provider = _provider()
+        self._sign_of_life = FileLock(_lock_path(self._provider.tenant.server), thread_local=False)
+        self._sign_of_life.acquire()
+        _start_reaper(self._provider.tenant.server)
         self._uploads = UploadCache(self._provider.tenant.home / "parcels")
         self._scopes: defaultdict[int, anyio.CancelScope] = defaultdict(anyio.CancelScope)
         self._targets: dict[Address, Any] = {ACTOR: self, PROVIDER: self._provider, UPLOADS: self._uploads}
@@ -183,18 +166,14 @@ class NodeActor:
         return {"workdir": target.workdir, "scratch": target.scratch, "entrypoint": target.entrypoint}
 
 
-def watched_provider() -> Provider:
-    """This node's own provider, whose sandboxes end with this process."""
-    provider = _provider()
-    _held.append(FileLock(_lock_path(provider.tenant.server), thread_local=False))
-    _held[-1].acquire()
+def _start_reaper(actor: str) -> None:
+    """Has the sandboxes of this process removed when it ends."""
     # Nothing closes the other end but our exit.
     ended, _ = os.pipe()
-    command = ["/bin/sh", "-c", _AFTER_STDIN, "sh", sys.executable, "-m", __name__, provider.tenant.server]
+    command = ["/bin/sh", "-c", _AFTER_STDIN, "sh", sys.executable, "-m", __name__, actor]
     quiet = subprocess.DEVNULL
     subprocess.run(command, stdin=ended, stdout=quiet, stderr=quiet, start_new_session=True, check=True)
     os.close(ended)
-    return provider
 
 
 async def reap_dead(provider: Provider) -> None:

@@ -38,7 +38,7 @@ class Connection:
         """Whether the cluster is our own, which no autoscaler will grow."""
         self._attempt: Future[None] | None = None
         self._lock = threading.Lock()
-        self._threads = ThreadPoolExecutor(8, "taskbay-ray")
+        self.threads = ThreadPoolExecutor(8, "taskbay-ray")
 
     async def open(self) -> None:
         """Raises an `InfraError` that says what to do. The next call then tries again."""
@@ -60,13 +60,9 @@ class Connection:
         from ray.exceptions import RayError
 
         try:
-            return await asyncio.wrap_future(self._threads.submit(question))
+            return await asyncio.wrap_future(self.threads.submit(question))
         except RayError as error:
             raise InfraError(f"the Ray cluster does not answer: {last_line(error)}") from error
-
-    def tell(self, order: Callable[[], object]) -> None:
-        """As `ask`, with no wait for the outcome."""
-        self._threads.submit(order)
 
     def _hold(self, attempt: Future[None]) -> None:
         """Off the main thread, Ray leaves SIGTERM alone."""

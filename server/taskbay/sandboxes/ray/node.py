@@ -8,7 +8,6 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -22,6 +21,7 @@ from taskbay.sandboxes.ray.cluster import CONNECTION, Machine, last_line
 
 # A stream that waits for data is a call too.
 MAX_CALLS = 50_000
+_OPTIONS = {"num_cpus": 0, "max_concurrency": MAX_CALLS, "enable_task_events": False}
 CANCEL_SECONDS = 60
 # The autoscaler removes no node that has an actor.
 IDLE_SECONDS = 60
@@ -32,6 +32,7 @@ class Node:
     """It belongs to no event loop. The actor is this process's, so Ray ends it when the process ends."""
 
     def __init__(self, machine: Machine) -> None:
+        import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         self.name = machine.name
@@ -44,7 +45,8 @@ class Node:
         """When its actor started, or a sandbox last left it."""
         self._numbers = itertools.count()
         here = NodeAffinitySchedulingStrategy(machine.id, soft=False)
-        self._actor = _actor_class().options(scheduling_strategy=here).remote(version("taskbay"))
+        actor_class: Any = ray.remote(NodeActor)
+        self._actor = actor_class.options(scheduling_strategy=here, **_OPTIONS).remote(version("taskbay"))
 
     async def call(self, address: Address, method: str, *arguments: object, **options: object) -> Any:
         """A cancellation waits until the node has cleared up."""
@@ -74,8 +76,6 @@ class Node:
         """Closes a sandbox or stream. What was on a lost node is its reaper's to remove."""
         with anyio.CancelScope(shield=True), suppress(NodeLostError):
             await self.call(ACTOR, "release", address)
-
-    def touch(self) -> None:
         self.last_used = time.monotonic()
 
     def stop(self, reason: str) -> None:
@@ -85,7 +85,7 @@ class Node:
         if not self.loss:
             self.loss = reason
             # Ray waits for its head node, which may be what is lost.
-            CONNECTION.tell(lambda: ray.kill(self._actor))
+            CONNECTION.threads.submit(ray.kill, self._actor)
 
     def _failure(self, error: Exception) -> TaskbayError:
         from ray import exceptions
@@ -102,14 +102,6 @@ class Node:
             return InfraError(f"a call to the Ray node {self.name} failed: {last_line(error)}")
         self.failed_at = time.monotonic()
         return NodeLostError(self.loss)
-
-
-@cache
-def _actor_class() -> Any:
-    import ray
-
-    options: dict[str, Any] = {"num_cpus": 0, "max_concurrency": MAX_CALLS, "enable_task_events": False}
-    return ray.remote(**options)(NodeActor)
 
 
 class Actors:

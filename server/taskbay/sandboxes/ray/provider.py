@@ -6,7 +6,6 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -34,15 +33,9 @@ MAX_LOSSES = 3
 PROGRESS_SECONDS = 1
 
 
-@dataclass
-class _Entry:
-    tenant: Tenant
-    sandbox: RaySandbox | None = None
-    """None while it starts."""
-
-
 # A sandbox ends with the process that started it, so no other process has any to take over or to reap.
-_SANDBOXES: dict[str, _Entry] = {}
+# By home and handle: the server, and the sandbox once it has started.
+_SANDBOXES: defaultdict[Path, dict[str, tuple[str, RaySandbox | None]]] = defaultdict(dict)
 
 
 class _DeclinedError(Exception):
@@ -55,6 +48,7 @@ class RayProvider(Provider):
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
+        self._sandboxes = _SANDBOXES[tenant.home]
         self._offers = OfferCache()
         self._uploader = uploads.Uploader()
         self._warned: set[str] = set()
@@ -86,30 +80,28 @@ class RayProvider(Provider):
         if obstacle := await self.obstacle(spec):
             raise InfraError(obstacle)
         handle = f"ray-{secrets.token_hex(10)}"
-        entry = _SANDBOXES[handle] = _Entry(self.tenant)
+        self._sandboxes[handle] = self.tenant.server, None
         try:
-            entry.sandbox = await self._start_anywhere(handle, spec, progress or (lambda note: None))
+            sandbox = await self._start_anywhere(handle, spec, progress or (lambda note: None))
         except BaseException:
-            _SANDBOXES.pop(handle, None)
+            self._sandboxes.pop(handle, None)
             raise
-        return entry.sandbox
+        self._sandboxes[handle] = self.tenant.server, sandbox
+        return sandbox
 
     async def attach(self, handle: str) -> Sandbox:
-        entry = _SANDBOXES.get(handle)
-        if not (entry and entry.sandbox and entry.tenant.home == self.tenant.home):
+        _, sandbox = self._sandboxes.get(handle, ("", None))
+        if not sandbox:
             raise SandboxLostError(f"the sandbox {handle} is gone, as a Ray sandbox ends with its server")
-        return entry.sandbox
+        return sandbox
 
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
-        ours = [item for item in list(_SANDBOXES.items()) if item[1].tenant.home == self.tenant.home]
-        unwanted = [
-            entry.sandbox
-            for handle, entry in ours
-            if not is_wanted(entry.tenant.server, handle) and entry.sandbox
-        ]
-        for sandbox in unwanted:
-            await sandbox.close()
-        return len(unwanted)
+        count = 0
+        for handle, (server, sandbox) in list(self._sandboxes.items()):
+            if not is_wanted(server, handle) and sandbox:
+                await sandbox.close()
+                count += 1
+        return count
 
     async def retry_removals(self) -> None:
         for node in ACTORS.running():
@@ -117,20 +109,15 @@ class RayProvider(Provider):
                 node.send(PROVIDER, "retry_removals")
 
     async def clean(self, *, dry_run: bool = False) -> int:
-        counts: list[int] = []
-
-        async def clean(machine: Machine) -> None:
+        async def clean(machine: Machine) -> int:
             try:
                 with ACTORS.using(machine) as node:
-                    counts.append(await node.call(ACTOR, "clean", dry_run))
+                    return int(await node.call(ACTOR, "clean", dry_run))
             except TaskbayError as error:
                 log.warning("the Ray node %s was not cleaned: %s", machine.name, error)
+                return 0
 
-        found = await machines()
-        async with anyio.create_task_group() as group:
-            for machine in found.values():
-                group.start_soon(clean, machine)
-        return sum(counts)
+        return sum(await asyncio.gather(*map(clean, (await machines()).values())))
 
     async def close(self) -> None:
         self._offers.close()
@@ -166,9 +153,7 @@ class RayProvider(Provider):
     def _preferred(self, spec: SandboxSpec, offers: Offers, excluded: set[str]) -> list[set[str]]:
         """Nodes that have the spec's set-up done, then those that have its image."""
         usable = offers.machines.keys() - excluded
-        have_setup = (
-            self._have_setup[str(spec.image), spec.setup, spec.workdir] & usable if spec.setup else set()
-        )
+        have_setup = self._have_setup[str(spec.image), spec.setup, spec.workdir] & usable
         offered = {id for id, answer in offers.by_node.items() if answer.has_image}
         have_image = (self._have_image[str(spec.image)] | offered) & usable
         return [nodes for nodes in (have_setup, have_image - have_setup) if nodes]
@@ -197,7 +182,6 @@ class RayProvider(Provider):
                 "start Ray there with RAY_memory_monitor_refresh_ms=0",
                 node.name,
             )
-        stack.callback(node.touch)
         stack.push_async_callback(node.release, (handle,))
         there = await self._uploader.upload(spec, node.name, partial(node.call, UPLOADS))
         relay = asyncio.create_task(_relay_notes(node, handle, progress))
@@ -206,8 +190,9 @@ class RayProvider(Provider):
         finally:
             relay.cancel()
         self._have_image[str(spec.image)].add(id)
-        self._have_setup[str(spec.image), spec.setup, spec.workdir].add(id)
-        stack.callback(_SANDBOXES.pop, handle, None)
+        if spec.setup:
+            self._have_setup[str(spec.image), spec.setup, spec.workdir].add(id)
+        stack.callback(self._sandboxes.pop, handle, None)
         return RaySandbox(node, (handle,), attributes, stack.pop_all().aclose)
 
 

@@ -5,7 +5,7 @@ import secrets
 import tarfile
 import tempfile
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 from weakref import WeakValueDictionary
@@ -67,16 +67,13 @@ class Uploader:
 async def _send(path: Path, key: str, call: CallCache) -> Any:
     draft = f"draft-{secrets.token_hex(8)}"
     with tempfile.TemporaryFile() as file:
-        await run_sync(_pack, path, file)
+        with tarfile.open(fileobj=file, mode="w") as archive:
+            add = partial(archive.add, filter=lambda entry: None if entry.isdev() else entry)
+            await run_sync(add, path, path.name or "root")
+        file.seek(0)
         while piece := await run_sync(file.read, PIECE_BYTES):
             await call("append", draft, piece)
     return await call("finish", draft, key)
-
-
-def _pack(path: Path, file: IO[bytes]) -> None:
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        archive.add(path, path.name or "root", filter=lambda entry: None if entry.isdev() else entry)
-    file.seek(0)
 
 
 class UploadCache:

@@ -74,10 +74,11 @@ class ChannelPool:
         channel = await self.open(user)
 
         async def end() -> None:
-            await self.drop(channel)
+            # The sweep goes first: the end of stdin may set off an exec, during which it cannot see the job.
             with suppress(TaskbayError):
                 async with self.checkout(user) as checkout:
                     await checkout.sweep(job)
+            await self.drop(channel)
 
         try:
             with answer_within(ANSWER_SECONDS):

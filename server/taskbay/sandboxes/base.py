@@ -94,6 +94,11 @@ class Service(Frozen):
     """Ready means that it has exited 0."""
 
 
+def output_text(output: bytes) -> str:
+    """What a sandbox printed, which need not be UTF-8."""
+    return output.decode(errors="replace")
+
+
 @dataclass(frozen=True)
 class Result:
     """How a command ended. Its stdout and stderr are one stream, in the order written."""
@@ -113,7 +118,7 @@ class Result:
     @property
     def text(self) -> str:
         gap = f"\n[... {self.omitted:,} bytes cut ...]\n" if self.omitted else ""
-        return (self.head + gap.encode() + self.tail).decode(errors="replace")
+        return output_text(self.head + gap.encode() + self.tail)
 
 
 @dataclass(frozen=True)

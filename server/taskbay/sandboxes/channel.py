@@ -23,7 +23,7 @@ import anyio.lowlevel
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteStream
 
-from taskbay.sandboxes.base import Result
+from taskbay.sandboxes.base import Result, output_text
 
 MAX_FRAME_BYTES = 4096
 Sink = Callable[[bytes], object]
@@ -53,7 +53,7 @@ class FrameParser:
             if not newline and len(words) < MAX_FRAME_BYTES:
                 self._held = self._held[start:]
                 break
-            kind, _, detail = words.decode(errors="replace").partition(" ")
+            kind, _, detail = output_text(words).partition(" ")
             items.append(Frame(kind, detail))
             self._held = rest[len(words) + len(newline) :]
         else:
@@ -108,10 +108,6 @@ class Reply:
     @property
     def ok(self) -> bool:
         return self.kind == "ok"
-
-    @property
-    def text(self) -> str:
-        return self.output.decode(errors="replace")
 
 
 @contextmanager

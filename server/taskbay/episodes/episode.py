@@ -20,12 +20,13 @@ import anyio
 from taskbay.adapters.base import NextStep, NoSolutionError, Session
 from taskbay.episodes.calls import Calls
 from taskbay.episodes.database import Write
-from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors, explained_by_disk
+from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
 from taskbay.episodes.servers import Cleanup
 from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.faults import Fault, Run
+from taskbay.grading.machine import explained_by_disk
 from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
 from taskbay.model import InfraError, JsonObject, Outcome, Submission, ToolError, Unscored, printable
 from taskbay.sandboxes.lease import Lease

@@ -15,7 +15,7 @@ from taskbay.adapters.base import Adapter, NextStep, NoSolutionError, Session
 from taskbay.episodes.controls import ControlRuns, Kind
 from taskbay.episodes.tools import Workbench
 from taskbay.grading.faults import Fault, GradingError, Run
-from taskbay.grading.machine import disk_fault, on_full_disk
+from taskbay.grading.machine import disk_fault, explained_by_disk
 from taskbay.grading.outcomes import final_outcome, run_of_error, run_of_outcome
 from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay.model import (
@@ -53,13 +53,6 @@ def exits_as_errors() -> Iterator[None]:
         if is_cancelled or is_other_group:
             raise
         raise RuntimeError("the adapter exited").with_traceback(error.__traceback__) from error
-
-
-def explained_by_disk(run: Run, fault: Fault | None) -> Run:
-    """A full disk explains any failure or 0. It explains a partial reward only if another has filled it."""
-    if run.fault is None and run.reward < 1 and fault is Fault.MACHINERY:
-        return on_full_disk(replace(run, reason=run.reason or f"the grader gave {run.reward:g}"), fault)
-    return on_full_disk(run, fault) if run.fault and fault else run
 
 
 @dataclass(frozen=True)

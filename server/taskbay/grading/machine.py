@@ -113,8 +113,11 @@ async def disk_fault(sandboxes: Iterable[Sandbox]) -> Fault | None:
     return fault
 
 
-def on_full_disk(run: Run, fault: Fault) -> Run:
-    """`run`, explained by what `disk_fault` found."""
+def explained_by_disk(run: Run, fault: Fault | None) -> Run:
+    """A full disk explains any failure or 0. It explains a partial reward only if another has filled it."""
+    is_cut_short = run.reward < 1 and fault is Fault.MACHINERY
+    if fault is None or not (run.fault or is_cut_short):
+        return run
+    reason = run.reason or f"the grader gave {run.reward:g}"
     cause = "the submission filled the disk" if fault is Fault.FILLED_DISK else "the disk was full"
-    info = {"raw_reward": run.reward, **run.info} if run.has_verdict else run.info
-    return replace(run, failure=fault, info=info, reason=f"{run.reason or 'the grader gave 0'} ({cause})")
+    return replace(run, failure=fault, reason=f"{reason} ({cause})")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Awaitable
 from contextlib import suppress
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -16,7 +15,7 @@ from taskbay.adapters.harbor.folder import pack_scripts, select
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress, collect_artifacts
 from taskbay.adapters.harbor.trial import RunningEnvironment, SetupError, Trial
 from taskbay.grading.faults import Fault, Run
-from taskbay.grading.machine import disk_fault
+from taskbay.grading.machine import disk_fault, explained_by_disk
 from taskbay.grading.outcomes import run_of_error
 from taskbay.grading.procedure import run_with_retries
 from taskbay.grading.reward_script.shell import ROOT, run_as_root
@@ -177,9 +176,9 @@ async def observed(verification: Awaitable[Run], lease: Lease) -> Run:
 
 async def _with_disk_fault(run: Run, lease: Lease) -> Run:
     """The episode looks at the disk too, but only at the end, and only if the whole task falls short."""
-    if run.fault and (fault := await disk_fault(lease.sandboxes)):
-        return replace(run, failure=fault, reason=run.reason or fault.value)
-    return run
+    if run.fault is None and run.reward >= 1:
+        return run
+    return explained_by_disk(run, await disk_fault(lease.sandboxes))
 
 
 class _AgentView(Sandbox):

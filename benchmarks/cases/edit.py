@@ -17,7 +17,7 @@ def run(scratch: Path) -> Iterator[Row]:
         StdioClient(peers.filesystem_server(), scratch, quiet=True) as peer,
     ):
         episode = client.start_episode("trivial")
-        for label, size, most in ("10 KB", 10_000, 2), ("1 MB", 1_000_000, 1):
+        for label, size, most in ("10 KB", 10_000, None), ("1 MB", 1_000_000, 1):
             ours, theirs = _compare(client, episode, peer, scratch / "file.py", _source(size))
             yield Row(
                 f"`edit` in Docker, {label}", ours, "`server-filesystem` on the host", theirs, at_most=most

@@ -120,4 +120,5 @@ def explained_by_disk(run: Run, fault: Fault | None) -> Run:
         return run
     reason = run.reason or f"the grader gave {run.reward:g}"
     cause = "the submission filled the disk" if fault is Fault.FILLED_DISK else "the disk was full"
-    return replace(run, failure=fault, reason=f"{reason} ({cause})")
+    info = {"raw_reward": run.reward, **run.info} if run.has_verdict else run.info
+    return replace(run, failure=fault, reason=f"{reason} ({cause})", info=info)

@@ -199,6 +199,11 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Known: {', '.join(names[:30]) or 'none'}{more}."
 
 
+def as_text(data: bytes) -> str:
+    """For bytes from a sandbox, a peer or a user's file, which need not be UTF-8."""
+    return data.decode(errors="replace")
+
+
 def printable(text: str) -> str:
     """`text` without lone surrogates, which neither JSON clients nor SQLite take."""
     return text if text.isascii() else text.encode(errors="replace").decode()

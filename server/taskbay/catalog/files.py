@@ -15,7 +15,7 @@ from taskbay.adapters.drafts import draft_of
 from taskbay.catalog import previews
 from taskbay.catalog.tasksets import Entry
 from taskbay.catalog.views import FileEntry, Files, first_fitting
-from taskbay.model import InfraError, InputError, NotFoundError, Task, describe, digest
+from taskbay.model import InfraError, InputError, NotFoundError, Task, as_text, describe, digest
 from taskbay.sandboxes.archives import unpack
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -166,4 +166,4 @@ def _walk(root: Path, start: Path) -> Iterator[Path]:
 
 
 def _shown(name: str) -> str:
-    return os.fsencode(name).decode(errors="replace")
+    return as_text(os.fsencode(name))

@@ -15,7 +15,7 @@ from pydantic import JsonValue
 from pydantic_core import to_json
 
 from taskbay.catalog.views import PAGE_TOKENS, Column, Rows, Table, Tables, first_fitting
-from taskbay.model import InputError, NotFoundError, suggest
+from taskbay.model import InputError, NotFoundError, as_text, suggest
 from taskbay_tools import tokens
 from taskbay_tools.sql import connect, version
 
@@ -174,7 +174,7 @@ def _reading(path: Path) -> Iterator[sqlite3.Connection]:
     deadline = time.monotonic() + _SECONDS
     try:
         with closing(connect(path)) as db:
-            db.text_factory = lambda raw: raw.decode(errors="replace")
+            db.text_factory = as_text
             db.set_progress_handler(lambda: time.monotonic() > deadline, 100_000)
             yield db
     except (sqlite3.Error, UnicodeError) as error:

@@ -8,7 +8,7 @@ from typing import ClassVar, Literal, get_args
 
 from anyio.abc import ByteStream
 
-from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError
+from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError, as_text
 
 Network = Literal["none", "public"]
 Feature = Literal["builds", "services", "users", "network", "limits"]
@@ -94,11 +94,6 @@ class Service(Frozen):
     """Ready means that it has exited 0."""
 
 
-def output_text(output: bytes) -> str:
-    """What a sandbox printed, which need not be UTF-8."""
-    return output.decode(errors="replace")
-
-
 @dataclass(frozen=True)
 class Result:
     """How a command ended. Its stdout and stderr are one stream, in the order written."""
@@ -118,7 +113,7 @@ class Result:
     @property
     def text(self) -> str:
         gap = f"\n[... {self.omitted:,} bytes cut ...]\n" if self.omitted else ""
-        return output_text(self.head + gap.encode() + self.tail)
+        return as_text(self.head + gap.encode() + self.tail)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ import anyio.lowlevel
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteStream
 
-from taskbay.sandboxes.base import Result, output_text
+from taskbay.model import as_text
+from taskbay.sandboxes.base import Result
 
 MAX_FRAME_BYTES = 4096
 Sink = Callable[[bytes], object]
@@ -53,7 +54,7 @@ class FrameParser:
             if not newline and len(words) < MAX_FRAME_BYTES:
                 self._held = self._held[start:]
                 break
-            kind, _, detail = output_text(words).partition(" ")
+            kind, _, detail = as_text(words).partition(" ")
             items.append(Frame(kind, detail))
             self._held = rest[len(words) + len(newline) :]
         else:

@@ -10,7 +10,7 @@ from contextlib import suppress
 import anyio
 from anyio.abc import ByteStream
 
-from taskbay.model import MAX_RESULT_BYTES, InfraError, InputError
+from taskbay.model import MAX_RESULT_BYTES, InfraError, InputError, as_text
 from taskbay.sandboxes.base import (
     MAX_TRANSFER_BYTES,
     Chunk,
@@ -19,7 +19,6 @@ from taskbay.sandboxes.base import (
     SandboxBrokenError,
     SandboxFileError,
     SandboxFileMissingError,
-    output_text,
 )
 from taskbay.sandboxes.channel import MAX_FRAME_BYTES, Capture, ChannelClosedError, Reply
 from taskbay.sandboxes.pool import ANSWER_SECONDS, ChannelPool
@@ -74,7 +73,7 @@ class ShellSandbox(Sandbox):
             reply = await self._call(None, "initialize", self.workdir, limit=2**20, seconds=ANSWER_SECONDS)
         except (SandboxBrokenError, SandboxFileError) as error:
             raise InfraError(f"the sandbox did not start: {error}") from error
-        owner, *accounts = [line.split(":") for line in output_text(reply.output).split("\n")]
+        owner, *accounts = [line.split(":") for line in as_text(reply.output).split("\n")]
         self.known_users = {account[0] for account in accounts}
         self._own_names = {owner[0]} | {account[0] for account in accounts if account[2:3] == owner[:1]}
         if not reply.ok:
@@ -239,5 +238,5 @@ def _checked(reply: Reply, *, explained: bool = False) -> Reply:
         return reply
     if reply.kind == "missing":
         raise SandboxFileMissingError("No such file or directory")
-    message = output_text(reply.output).partition("\n")[0] if explained else ""
+    message = as_text(reply.output).partition("\n")[0] if explained else ""
     raise SandboxFileError(reply.detail or message.rpartition(": ")[2] or "Input/output error")

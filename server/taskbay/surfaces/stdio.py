@@ -15,6 +15,7 @@ from mcp.server import Server
 from mcp.server.stdio import stdio_server
 from mcp.shared.message import SessionMessage
 
+from taskbay.model import as_text
 from taskbay.surfaces.messages import END_BYTES, MAX_MESSAGE_BYTES, is_too_large, refusal
 
 _IS_POSIX = sys.platform != "win32"
@@ -45,7 +46,7 @@ class Stdio:
                 if is_cut or is_too_large(line):
                     await self._outgoing.send(SessionMessage(refusal(line)))
                 elif line and not line.isspace():
-                    yield line.decode(errors="replace")
+                    yield as_text(line)
                 line, is_cut = bytearray(), False
             line += rest
             if is_cut or len(line) > MAX_MESSAGE_BYTES:

@@ -12,7 +12,7 @@ import pytest
 from taskbay.adapters.base import Adapter, HasFiles, NoSolutionError, Player, Source
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import BadRow, Key, Task, ToolError
+from taskbay.model import BadRow, Key, Task, ToolError, as_text
 from taskbay.testing.faults import FAULTS, FaultyServer, Injection, injections
 
 _CLUMSY_ANSWER = "\0'\"</answer> ((" * 1000
@@ -92,7 +92,7 @@ class AdapterContract:
             self._assert_public(f"the repr of the key of {task.id}", repr(key))
             if isinstance(adapter, HasFiles) and isinstance(folder := adapter.workspace(task), Path):
                 for file, content in _contents(folder):
-                    self._assert_public(f"the workspace file {file}", content.decode(errors="replace"))
+                    self._assert_public(f"the workspace file {file}", as_text(content))
 
     def test_the_reference_earns_the_full_reward(self, adapter: Adapter[Any], tasks: list[Task]) -> None:
         try:

@@ -15,7 +15,7 @@ from taskbay.adapters.base import Source
 from taskbay.adapters.drafts import draft_of
 from taskbay.adapters.rows import read_text
 from taskbay.adapters.sql.questions import split_of
-from taskbay.model import InfraError, InputError, digest
+from taskbay.model import InfraError, InputError, as_text, digest
 from taskbay_tools.sql import connect, version
 
 _ROOTS = ("database", "dev_databases", "train_databases", "train_databases/train_databases", "databases", ".")
@@ -58,7 +58,7 @@ class Database:
 @lru_cache(256)
 def _schema(path: Path, version: object) -> str:
     with closing(connect(path)) as db:
-        db.text_factory = lambda raw: raw.decode(errors="replace")
+        db.text_factory = as_text
         return "\n\n".join(statement for (statement,) in db.execute(_SCHEMA))
 
 

@@ -39,6 +39,7 @@ from taskbay.model import (
     Submission,
     Task,
     UngradableError,
+    as_text,
 )
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -186,7 +187,7 @@ class SweAdapter(Adapter[SweKey]):
 
     def grade_log(self, task: Task, key: SweKey, log: Path) -> Outcome:
         try:
-            text = log.read_bytes().decode(errors="replace")
+            text = as_text(log.read_bytes())
             results = read_results(key.suite, text, xml=text if key.suite.parser == "junit" else "")
         except OSError as error:
             raise InputError(f"cannot read {log}: {error.strerror}") from error

@@ -9,7 +9,7 @@ import anyio
 
 from taskbay import llm
 from taskbay.llm import TRANSIENT_STATUSES, TryAgainError
-from taskbay.model import InfraError, JsonObject
+from taskbay.model import InfraError, JsonObject, as_text
 from taskbay.runs.rollouts.replies import Reply, read_reply
 
 TRIES = 5
@@ -56,7 +56,7 @@ class Endpoint(llm.Client):
             body = llm.without_refused({"model": self.model, **request, "n": 1}, self._refused)
             try:
                 response = await self.post(body, MAX_REPLY_BYTES)
-                text = response.body.decode(errors="replace")
+                text = as_text(response.body)
                 if response.status >= 300 or not (reply := read_reply(text, turn)):
                     raise self._fault(response, text, body, turn)
             except TryAgainError as failure:

@@ -17,7 +17,7 @@ import anyio
 from anyio.abc import Process
 
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import InfraError, InputError, printable
+from taskbay.model import InfraError, InputError, as_text, printable
 from taskbay.runs.rollouts.confinement import Confinement
 from taskbay.runs.rollouts.run import Agent, Attempt
 
@@ -110,7 +110,7 @@ class ProgramAgent(Agent):
             finally:
                 if view.episode not in self.connected:
                     attempt.outage = "the agent never connected"
-                output = log.decode(errors="replace")
+                output = as_text(log)
                 for secret in (token, *self.variables.values()):
                     if len(secret) >= _SHORTEST_SECRET:
                         output = output.replace(secret, "[hidden]")

@@ -75,7 +75,7 @@ class Reply(BaseModel, defer_build=True):
         if isinstance(content, str):
             return content
         # Other kinds of part hold reasoning.
-        parts = [part for part in content if part.get("type", "text") in ("text", "output_text")]
+        parts = [part for part in content if part.get("type", "text") in ("text", "as_text")]
         return "".join(str(part.get("text", "")) for part in parts)
 
     @property

@@ -21,7 +21,7 @@ import anyio.to_thread
 import psutil
 from anyio.abc import ByteStream
 
-from taskbay.model import InfraError
+from taskbay.model import InfraError, as_text
 from taskbay.sandboxes.base import Progress, SandboxBrokenError, SandboxLostError, SandboxSpec, Tenant
 from taskbay.sandboxes.bubblewrap.rootfs import ImageConfig, unpack_image
 from taskbay.sandboxes.channel import ChannelClosedError, PipeStream, script
@@ -145,7 +145,7 @@ class BubblewrapSandbox(FolderSandbox):
                     return
         message = ""
         with suppress(OSError):
-            message = (self.folder / "log").read_text(errors="replace")[:1000].strip()
+            message = as_text((self.folder / "log").read_bytes())[:1000].strip()
         raise ChannelClosedError(message or "its shell gave no answer")
 
     def _alive(self, request: bytes = b"") -> bool:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from taskbay.model import InfraError
-from taskbay.sandboxes.base import SandboxSpec, Service, output_text
+from taskbay.model import InfraError, as_text
+from taskbay.sandboxes.base import SandboxSpec, Service
 from taskbay.sandboxes.channel import script
 from taskbay.sandboxes.docker.container import METADATA_LABEL, SANDBOX_LABEL, Container, Metadata
 from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError, EngineStream, create_network
@@ -157,7 +157,7 @@ async def _await_ready(engine: Engine, container: str, service: Service, check: 
             return
         fault = f"exited with code {state['ExitCode']}"
     log = await engine.call(lambda api: api.logs(container, tail=20))
-    raise InfraError(f"the service {service.name!r} {fault}\n{output_text(log[-4000:])}".strip())
+    raise InfraError(f"the service {service.name!r} {fault}\n{as_text(log[-4000:])}".strip())
 
 
 async def _passes(engine: Engine, container: str, check: Sequence[str]) -> bool:

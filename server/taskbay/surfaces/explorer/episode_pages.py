@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse, Response
 
 from taskbay.bay import Bay
 from taskbay.episodes.views import Status
-from taskbay.model import InputError, NotFoundError, TaskbayError, explain, printable, suggest
+from taskbay.model import InputError, NotFoundError, TaskbayError, as_text, explain, printable, suggest
 from taskbay.runs.reports.exports import PATCH
 from taskbay.runs.reports.transcripts import TRANSCRIPT
 from taskbay.surfaces.explorer.pages import Address, Page, download
@@ -42,7 +42,7 @@ async def episode(bay: Bay, here: Address) -> Page:
     context = {
         "episode": detail,
         "title": title,
-        "patch": None if patch is None else patch[:_PATCH_BYTES].decode(errors="replace"),
+        "patch": None if patch is None else as_text(patch[:_PATCH_BYTES]),
         "patch_is_cut": len(patch or b"") > _PATCH_BYTES,
         "pager": here.pager(detail.steps, total, _STEPS),
     }

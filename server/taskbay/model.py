@@ -199,7 +199,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Known: {', '.join(names[:30]) or 'none'}{more}."
 
 
-def as_text(data: bytes) -> str:
+def as_text(data: bytes | bytearray) -> str:
     """For bytes from a sandbox, a peer or a user's file, which need not be UTF-8."""
     return data.decode(errors="replace")
 

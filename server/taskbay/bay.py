@@ -60,7 +60,7 @@ from taskbay.model import (
     printable,
     suggest,
 )
-from taskbay.sandboxes.base import Provider, Tenant
+from taskbay.sandboxes.base import Progress, Provider, SandboxSpec, Tenant
 from taskbay.sandboxes.providers import local_providers, make_provider
 
 log = logging.getLogger(__name__)
@@ -237,6 +237,25 @@ class Bay:
             return task.image, task.unrunnable or await entry.adapter.obstacle(task, self.provider)
         except Exception as error:
             return entry.task.image, describe(error)
+
+    async def task_specs(self, task: str) -> Sequence[SandboxSpec]:
+        """Keep them private: a set-up script may name hidden files."""
+        entry = await self.catalog.find(task)
+        found = await entry.completed()
+        if found.unrunnable:
+            raise InfraError(found.unrunnable)
+        return await run_sync(entry.adapter.sandbox_specs, found)
+
+    async def prepare_task(self, task: str, progress: Progress | None = None) -> None:
+        """Fetches, builds and sets up its images. Raises `InfraError`."""
+        for spec in await self.task_specs(task):
+            if obstacle := await self.provider.obstacle(spec):
+                raise InfraError(obstacle)
+            await self._cleanup.register()
+            await self.provider.prepare(spec, progress)
+
+    async def trim_images(self, max_bytes: int) -> None:
+        await self.provider.trim_cache(max_bytes)
 
     async def task_ref(self, task: str) -> str:
         """The full ref of the task that an id, alias or ref names."""

@@ -166,6 +166,10 @@ class Adapter(ABC, Generic[KeyT]):
         """Why this machine cannot run the task (a missing extra, judge or engine), and the remedy."""
         return None
 
+    def sandbox_specs(self, task: Task) -> Sequence[SandboxSpec]:
+        """Those that an episode of the task starts, so that they can be prepared ahead of it."""
+        return [SandboxSpec(image=task.image)] if task.image else []
+
     async def prepare(self, task: Task, key: KeyT, lease: Lease) -> Session:
         return Session()
 

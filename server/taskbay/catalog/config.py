@@ -8,7 +8,7 @@ from typing import Any
 
 import tomli
 from platformdirs import user_data_path
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from taskbay.adapters.registry import AdapterType
 from taskbay.adapters.rows import ROW_SUFFIXES, read_text
@@ -26,6 +26,8 @@ class CommonOptions(Limits):
     """A file that lists the tasks to serve."""
     controls: bool = True
     """Whether a 0 needs a control run to stand."""
+    disk_mb: int | None = Field(default=None, ge=0)
+    """The most that one sandbox may write. 0 is no limit."""
     rollout: JsonObject = {}
 
 

@@ -4,16 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal, get_args
+from platform import machine
+from typing import ClassVar, Literal
 
+import anyio
 from anyio.abc import ByteStream
 
 from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError, as_text
 
 Network = Literal["none", "public"]
-Feature = Literal["builds", "services", "users", "network", "limits"]
+Feature = Literal["builds", "services", "users", "network", "limits", "restrictions", "platforms", "forks"]
 Progress = Callable[[str], None]
 MAX_TRANSFER_BYTES = 256 * 2**20
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 class SandboxLostError(InfraError):
@@ -70,6 +73,19 @@ class SandboxSpec(Frozen):
     cpus: float | None = None
     memory_mb: int | None = None
     max_processes: int = 4096
+    disk_mb: int | None = None
+    """The most that it may write. Where the provider cannot stop a write, the episode watches the size."""
+    platform: str | None = None
+    """Such as `linux/amd64`. None is the machine's own."""
+    cap_drop: tuple[str, ...] = ()
+    """Capabilities to take away, as Docker names them, or `ALL`."""
+    no_new_privileges: bool = False
+    read_only: bool = False
+    """Whether only `writable` folders and `tmpfs` can be written to."""
+    writable: tuple[str, ...] = ()
+    """Folders that stay writable under `read_only`, with what the image has in them."""
+    tmpfs: tuple[str, ...] = ()
+    """Folders in memory, which start empty."""
     network: Network = "none"
     switches_network: bool = False
     """Whether `Sandbox.set_network` will be called."""
@@ -92,6 +108,18 @@ class Service(Frozen):
     ready_timeout_seconds: float = 120
     runs_once: bool = False
     """Ready means that it has exited 0."""
+
+
+def is_native(platform: str | None) -> bool:
+    """Whether images for `platform` run on this machine as they are."""
+    if platform is None:
+        return True
+    system, _, rest = platform.lower().partition("/")
+    architecture, own = rest.partition("/")[0], machine().lower()
+    return system == "linux" and _ARCHITECTURES.get(architecture, architecture) in (
+        "",
+        _ARCHITECTURES.get(own, own),
+    )
 
 
 @dataclass(frozen=True)
@@ -242,6 +270,10 @@ class Sandbox(ABC):
     async def cpu_use(self) -> CpuUse | None:
         return None
 
+    async def fork(self, count: int) -> list["Sandbox"]:
+        """New sandboxes with this one's files as they are now, and no processes. They outlive it."""
+        raise InfraError("this sandbox cannot be forked")
+
     async def set_network(self, network: Network) -> None:
         raise InfraError("this sandbox cannot change its network")
 
@@ -267,10 +299,12 @@ class Provider(ABC):
     """`make_provider` sets it to the entry point's."""
     isolates: ClassVar[bool] = True
     """Whether a sandbox has a file system and processes of its own."""
-    features: ClassVar[Collection[Feature]] = get_args(Feature)
+    features: ClassVar[Collection[Feature]] = ("builds", "services", "users", "network", "limits")
     """What it can enforce. `obstacle` refuses a spec that needs more."""
     is_remote: ClassVar[bool] = False
     """Whether it reaches past this machine. Such a one is used only when it is named."""
+    is_fast: ClassVar[bool] = False
+    """Whether it starts a sandbox in tens of milliseconds, which `doctor` points out."""
     rank: ClassVar[int] = 0
     """`auto` takes the highest that works, and never 0."""
 
@@ -301,6 +335,7 @@ class Provider(ABC):
         """
         if spec is None:
             return None
+        is_restricted = bool(spec.cap_drop or spec.no_new_privileges or spec.read_only or spec.tmpfs)
         needs: list[tuple[Feature, str, bool]] = [
             ("builds", "an image built from a Dockerfile", isinstance(spec.image, Build)),
             ("services", "side services", bool(spec.services)),
@@ -308,6 +343,8 @@ class Provider(ABC):
             ("network", "a network that changes", spec.switches_network),
             ("limits", "a CPU limit", spec.cpus is not None),
             ("limits", "a memory limit", spec.memory_mb is not None),
+            ("restrictions", "dropped privileges or a read-only system", is_restricted),
+            ("platforms", f"the platform {spec.platform}", not is_native(spec.platform)),
         ]
         if unmet := [need for feature, need, is_asked in needs if is_asked and feature not in self.features]:
             return f"the {self.name} sandbox cannot give {' or '.join(unmet)}: use --sandbox docker"
@@ -330,6 +367,15 @@ class Provider(ABC):
     @abstractmethod
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
         """Removes this home's sandboxes for which `is_wanted(server, handle)` is false, and counts them."""
+
+    async def prepare(self, spec: SandboxSpec, progress: Progress | None = None) -> None:
+        """Pulls, builds and sets up, so that a later start is quick."""
+        sandbox = await self.start(spec, progress)
+        with anyio.CancelScope(shield=True):
+            await sandbox.close()
+
+    async def trim_cache(self, max_bytes: int) -> None:  # noqa: B027
+        """Removes the least recently used of what it fetched or built, but nothing in use, to fit."""
 
     async def list_handles(self) -> set[str]:
         """Of this home's sandboxes, whichever server started them."""

@@ -119,6 +119,12 @@ class AutoProvider(Provider):
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         return await (await self.resolve()).start(spec, progress)
 
+    async def prepare(self, spec: SandboxSpec, progress: Progress | None = None) -> None:
+        await (await self.resolve()).prepare(spec, progress)
+
+    async def trim_cache(self, max_bytes: int) -> None:
+        await (await self.resolve()).trim_cache(max_bytes)
+
     async def attach(self, handle: str) -> Sandbox:
         return await (await self.resolve()).attach(handle)
 

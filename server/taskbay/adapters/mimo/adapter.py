@@ -116,6 +116,9 @@ class MimoAdapter(Adapter[Key]):
     async def grade(self, task: Task, key: Key, submission: Submission, lease: Lease) -> Outcome:
         return await self._kind(task).grade(task, key, submission, lease)
 
+    def sandbox_specs(self, task: Task) -> list[SandboxSpec]:
+        return [self._kind(task).spec(task)] if task.needs_sandbox else []
+
     def workspace(self, task: Task) -> Path | SandboxSpec | None:
         return self._kind(task).workspace(task)
 

@@ -173,6 +173,10 @@ class SweAdapter(Adapter[SweKey]):
                 raise UngradableError("the gold patch does not apply to the image's repository") from error
             raise
 
+    def sandbox_specs(self, task: Task) -> list[SandboxSpec]:
+        instance = self._instance(task)
+        return [self._spec(task, instance), self._spec(task, instance, grading=True)]
+
     def workspace(self, task: Task) -> Path | SandboxSpec:
         instance, folder = self._instance(task), Path(str(task.image))
         untouched = not (instance.checkout() or instance.answers or instance.shipped_tests)

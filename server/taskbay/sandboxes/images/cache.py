@@ -9,7 +9,6 @@ drafts/KEY         work in progress, locked by its process, and the layers that 
 import json
 import os
 import secrets
-import shutil
 import sys
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
@@ -67,9 +66,6 @@ class Cache:
                 total += int(layer.with_name("size").read_text())
         return total
 
-    def free_bytes(self) -> int:
-        return shutil.disk_usage(self.create()).free
-
     def create(self) -> Path:
         """Only we may enter it: images have set-uid files."""
         if not (self.folder / "locks").exists():
@@ -78,12 +74,29 @@ class Cache:
                 (self.folder / name).mkdir(exist_ok=True)
         return self.folder
 
+    @asynccontextmanager
+    async def new_layer(self) -> AsyncIterator[Path]:
+        """An empty folder, for `add_layer`."""
+        async with self.draft() as draft:
+            (made := draft / "layer" / "root").mkdir(parents=True)
+            made.chmod(0o755)
+            yield made
+
     async def add_layer(self, made: Path, layer: Path) -> None:
-        """`made` is a folder named `root`, alone in its parent."""
-        kilobytes = (await run_as_owner(["du", "-sk", made])).split()[0]
-        made.with_name("size").write_text(str(int(kilobytes) * 1024))
+        await _measure(made)
         if not layer.exists():
             made.parent.rename(layer.parent)
+
+    @asynccontextmanager
+    async def storage(self, program: str) -> AsyncIterator[Path]:
+        """A program's own cache. It is counted and evicted as an image of one layer."""
+        folder = self.layer(program)
+        async with self.draft([folder]) as draft:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.add_image(StoredImage(id=program, layers=(folder,)), draft)
+            yield folder
+            with suppress(InfraError):  # Files vanish under `du` while another build runs.
+                await _measure(folder)
 
     def add_image(self, image: StoredImage, draft: Path, name: str | None = None) -> None:
         record = self.record(image.id)
@@ -203,6 +216,11 @@ class Cache:
             yield
 
 
+async def _measure(layer: Path) -> None:
+    kilobytes = (await run_as_owner(["du", "-sk", layer], what="Measuring a layer")).split()[0]
+    layer.with_name("size").write_text(str(int(kilobytes) * 1024))
+
+
 @contextmanager
 def _locked(path: Path, how: int) -> Iterator[None]:
     """`filelock` has no shared locks, and none on folders."""
@@ -226,6 +244,7 @@ def _is_locked(path: Path) -> bool:
 def _layers_named(documents: Iterable[Path]) -> set[Path]:
     layers: set[Path] = set()
     for document in documents:
-        with suppress(OSError, ValueError, KeyError):
-            layers.update(map(Path, json.loads(document.read_bytes())["layers"]))
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            fields = json.loads(document.read_bytes())
+            layers.update(map(Path, (fields.get("image") or fields)["layers"]))
     return layers

@@ -60,8 +60,10 @@ def _map_ids(pid: int, users: range, groups: range) -> bool:
     return True
 
 
-async def run_as_owner(command: Sequence[str | Path], feed: AsyncGenerator[bytes, None] | None = None) -> str:
-    """Gives its output, which must be short. If it fails, the `InfraError` is its last line."""
+async def run_as_owner(
+    command: Sequence[str | Path], *, what: str, feed: AsyncGenerator[bytes, None] | None = None
+) -> str:
+    """Gives its output, which must be short. Raises `InfraError`."""
     ids = await anyio.to_thread.run_sync(subordinate_ids)
     prefix = _IN_NAMESPACE if ids else ()
     async with await anyio.open_process([*prefix, *command], stderr=subprocess.STDOUT) as process:
@@ -78,16 +80,20 @@ async def run_as_owner(command: Sequence[str | Path], feed: AsyncGenerator[bytes
             await process.stdin.aclose()
         output = os.fsdecode(b"".join([chunk async for chunk in process.stdout])).strip()
     if process.returncode:
-        raise InfraError(output.rpartition("\n")[2] or f"{command[0]} ended with {process.returncode}")
+        cause = output.rpartition("\n")[2] or f"exit code {process.returncode}"
+        raise InfraError(f"{what} failed: {cause}")
     return output
 
 
-async def run_module(name: str, *arguments: object, feed: AsyncGenerator[bytes, None] | None = None) -> str:
-    """Runs a module of ours in a process of its own, where it also cannot slow the server's threads."""
-    return await run_as_owner([sys.executable, "-P", "-m", name, *map(str, arguments)], feed)
+async def run_module(
+    name: str, *arguments: object, what: str, feed: AsyncGenerator[bytes, None] | None = None
+) -> str:
+    """Runs a module of this package in a process of its own, where it also cannot slow the server."""
+    command = [sys.executable, "-P", "-m", f"{__package__}.{name}", *map(str, arguments)]
+    return await run_as_owner(command, what=what, feed=feed)
 
 
 async def remove_as_owner(folder: Path) -> None:
     script = 'rm -rf "$0" 2>/dev/null || { chmod -R u+rwx "$0"; rm -rf "$0"; }'
     with anyio.CancelScope(shield=True), suppress(InfraError):
-        await run_as_owner(["sh", "-c", script, folder])
+        await run_as_owner(["sh", "-c", script, folder], what="Removing")

@@ -1,19 +1,15 @@
 """Choosing a provider, and what the two with no engine refuse and accept."""
 
 import gzip
-import json
 import pickle
-import tarfile
 
 import pytest
 
 from taskbay.model import InfraError, InputError
-from taskbay.sandboxes.archives import pack, pack_folder
+from taskbay.sandboxes.archives import pack_folder
 from taskbay.sandboxes.base import Build, SandboxFileError, SandboxSpec, Service
-from taskbay.sandboxes.bubblewrap.rootfs import unpack_image
 from taskbay.sandboxes.contract.fixtures import output
 from taskbay.sandboxes.lease import Lease
-from tests.sandboxes.tars import entry, link, tar
 from tests.support import machine
 
 
@@ -44,7 +40,9 @@ async def test_auto_says_what_to_install_and_looks_again(open_provider, bubblewr
         refusal = await auto.obstacle()
     assert "install Docker" in refusal and "install the package `bubblewrap`" in refusal
     assert (await auto.resolve()).name == "bubblewrap"
-    assert "--image REF=PATH" in await auto.obstacle(SandboxSpec(image="some/image"))
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        assert "--image REF=PATH" in await auto.obstacle(SandboxSpec(image="some/image"))
 
 
 @pytest.mark.parametrize("name", ["local", "bubblewrap"])
@@ -106,37 +104,6 @@ async def test_an_images_id_follows_its_content(open_provider, docker, busybox_i
     before = await local.image_id(str(image))
     (image / "added").touch()
     assert before not in (None, await local.image_id(str(image)))
-
-
-def test_oci_layers_are_stacked_inside_the_root(tmp_path):
-    (tmp_path / "marker").write_text("host")
-    lower = tar(entry("gone"), entry("dir/old"), link("out", tmp_path), link("up", "../.."))
-    upper = tar(
-        entry(".wh.gone"),
-        entry("dir/new", b"new"),
-        entry("dir/.wh..wh..opq"),
-        entry("out/marker"),
-        entry("up/.wh.marker"),
-        link("hard", "/dir/new", tarfile.LNKTYPE),
-    )
-    documents = {
-        "index.json": {"manifests": [{"digest": "sha256:m"}]},
-        "blobs/sha256/m": {
-            "config": {"digest": "sha256:c"},
-            "layers": [{"digest": f"sha256:{n}"} for n in "12"],
-        },
-        "blobs/sha256/c": {"config": {"Env": ["A=b=c"], "WorkingDir": "/dir"}},
-        "oci-layout": {},
-    }
-    files = {name: json.dumps(document).encode() for name, document in documents.items()}
-    (tmp_path / "oci.tar").write_bytes(
-        pack(files | {"blobs/sha256/1": gzip.compress(lower), "blobs/sha256/2": upper})
-    )
-    root = tmp_path / "root"
-    config = unpack_image(tmp_path / "oci.tar", root)
-    assert (config.env, config.workdir) == ({"A": "b=c"}, "/dir")
-    assert [path.name for path in (root / "dir").iterdir()] == ["new"] and not (root / "gone").exists()
-    assert ((root / "hard").read_text(), (tmp_path / "marker").read_text()) == ("new", "host")
 
 
 async def test_bubblewrap_names_a_file_that_is_no_image(bubblewrap, tmp_path):

@@ -36,10 +36,13 @@ class Registry:
     def __init__(self, folder, host):
         self.folder = folder
         self.host = host
-        self.docker_config = folder / "docker"
-        """A value for DOCKER_CONFIG that is logged in."""
-        self.docker_config.mkdir()
-        (self.docker_config / "config.json").write_text(json.dumps({"auths": {host: {"auth": _LOGIN}}}))
+        self.docker_config = self.logged_in_at(host)
+
+    def logged_in_at(self, host):
+        """A value for DOCKER_CONFIG."""
+        (folder := self.folder / f"docker-{host.rpartition(':')[2]}").mkdir()
+        (folder / "config.json").write_text(json.dumps({"auths": {host: {"auth": _LOGIN}}}))
+        return folder
 
     def push(self, name, layers, *, compression="gzip", architecture=ARCHITECTURE, digests=None, **config):
         """`layers` are tars, and `config` is as in `docker inspect`. Gives the reference."""

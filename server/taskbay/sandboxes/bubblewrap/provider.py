@@ -11,9 +11,9 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections import defaultdict
-from contextlib import AsyncExitStack, ExitStack, suppress
-from functools import lru_cache
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import anyio
@@ -22,13 +22,19 @@ import psutil
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError, as_text
-from taskbay.sandboxes.base import Progress, SandboxBrokenError, SandboxLostError, SandboxSpec, Tenant
-from taskbay.sandboxes.bubblewrap.rootfs import ImageConfig, unpack_image
+from taskbay.sandboxes.base import (
+    Progress,
+    Sandbox,
+    SandboxBrokenError,
+    SandboxLostError,
+    SandboxSpec,
+    Tenant,
+)
+from taskbay.sandboxes.bubblewrap.rootfs import can_stack, for_one_user
 from taskbay.sandboxes.channel import ChannelClosedError, PipeStream, script
-from taskbay.sandboxes.docker.engine import Engine
-from taskbay.sandboxes.docker.images import Images
-from taskbay.sandboxes.files import digest, draft_folder, fingerprint, publish
+from taskbay.sandboxes.files import digest, draft_folder
 from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
+from taskbay.sandboxes.images.store import ImageStore, StoredImage
 from taskbay.sandboxes.pool import ANSWER_SECONDS
 
 log = logging.getLogger(__name__)
@@ -218,12 +224,9 @@ class BubblewrapProvider(FolderProvider):
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
-        self._engine = Engine()
-        self._images = Images(self._engine, str(tenant.home))
+        self._images = ImageStore(tenant)
         self._works = False
         self._overlays: bool | None = None
-        self._folder_version = lru_cache(1024)(fingerprint)
-        self._unpacking: defaultdict[str, anyio.Lock] = defaultdict(anyio.Lock)
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
         try:
@@ -241,71 +244,91 @@ class BubblewrapProvider(FolderProvider):
             if any(os.path.lexists(os.path.join(image, shell)) for shell in ("bin/sh", "usr/bin/sh")):
                 return None
             return f"the folder {image} is not a root file system, as it has no /bin/sh: try --sandbox local"
-        if os.path.isfile(image):
-            return None
-        if os.path.isabs(image):
-            return f"the image {image} does not exist"
-        try:
-            await self._engine.call(lambda api: api.ping())
-        except InfraError:
-            return (
-                f"with no Docker engine, bubblewrap cannot fetch {image!r}: "
-                "give its root folder, or a `docker save` or OCI archive, with --image REF=PATH"
-            )
-        return None
+        return await self._images.obstacle(image)
 
     async def has_image(self, image: str) -> bool:
-        try:
-            return os.path.exists(image) or await self._images.find(image) is not None
-        except InfraError:
-            return False
+        return await self._images.has(image)
 
     async def image_id(self, image: str) -> str | None:
-        return await super().image_id(image) or await self._images.content_id(image)
+        return await self._images.image_id(image)
 
     async def describe(self, spec: SandboxSpec, progress: Progress | None) -> Record:
-        root, config = await self._root(str(spec.image), progress)
+        image = await self._images.get(spec.image, progress)
         if self._overlays is None:
             self._overlays = await anyio.to_thread.run_sync(_can_overlay, self.subfolder("probes"))
         return Record(
             server=self.tenant.server,
-            workdir=posixpath.join(config.workdir, spec.workdir) if spec.workdir else config.workdir,
-            entrypoint=config.entrypoint,
-            env=DEFAULT_ENV | config.env | spec.env,
+            workdir=posixpath.join(image.workdir, spec.workdir) if spec.workdir else image.workdir,
+            entrypoint=image.entrypoint,
+            env=DEFAULT_ENV | image.env | spec.env,
             public=spec.network == "public",
-            layers=(root,),
-            # Another user's files could be seen through an overlay, but not changed.
-            overlay=self._overlays and root.stat().st_uid == os.geteuid(),
+            layers=image.layers,
+            # Another user's folder could be seen through an overlay, but not changed.
+            overlay=self._overlays and not _is_anothers_folder(str(spec.image)),
         )
 
-    def version(self, image: Path) -> str:
-        """Walking a root file system takes longer than a start, so each server does it once."""
-        return self._folder_version(image) if image.is_dir() else fingerprint(image)
+    async def prepare(self, spec: SandboxSpec, progress: Progress | None = None) -> None:
+        async with self._prepared(spec, progress):
+            pass
+
+    async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
+        async with self._prepared(spec, progress) as (image, record):
+            if record.overlay:
+                return await self._create(record)
+            return await self._images.with_room_to_copy(image, partial(self._create, record))
+
+    async def trim_cache(self, max_bytes: int) -> None:
+        await self._images.trim(max_bytes)
+
+    async def clean(self, *, dry_run: bool = False) -> int:
+        """Earlier versions kept their images and set-ups in this provider's own folder."""
+        return await super().clean(dry_run=dry_run) + await self._images.clean(dry_run=dry_run)
 
     async def close(self) -> None:
-        self._engine.close()
+        self._images.close()
 
-    async def _root(self, image: str, progress: Progress | None) -> tuple[Path, ImageConfig]:
-        if os.path.isdir(image):
-            return Path(image).resolve(), ImageConfig()
-        is_file = os.path.isfile(image)
-        version = fingerprint(Path(image)) if is_file else (await self._images.obtain(image, progress)).id
-        folder = self.subfolder("images") / digest(version)
+    @asynccontextmanager
+    async def _prepared(
+        self, spec: SandboxSpec, progress: Progress | None
+    ) -> AsyncIterator[tuple[StoredImage, Record]]:
+        """The spec's image with its set-up, which is not evicted meanwhile."""
+        if obstacle := await self.obstacle(spec):
+            raise InfraError(obstacle)
+        store = self._images
+        try:
+            with ExitStack() as holds:
+                image = await store.held(holds, partial(store.get, spec.image, progress))
+                record = await self.describe(spec, progress)
+                first = 0
+                if not os.path.isdir(str(spec.image)):
+                    whole = not (record.overlay and can_stack(image))
+                    first = len(image.layers) if whole else 0
+                    image = await store.held(holds, partial(for_one_user, store, image, whole=whole))
+                if spec.setup:
+                    name = digest(
+                        self.name, spec.setup, record.workdir, record.overlay, spec.env, spec.setup_network
+                    )
+                    changes = {"layers": image.layers[first:], "public": spec.setup_network == "public"}
+                    make = partial(self._set_up, spec.setup, record.model_copy(update=changes), progress)
+                    image = await store.held(holds, partial(store.with_layer, image, name, make))
+                yield image, record.model_copy(update={"layers": image.layers[first:]})
+        except OSError as error:
+            raise InfraError(f"the {self.name} sandbox did not start: {error}") from error
 
-        def unpack() -> None:
-            with draft_folder(folder.parent) as draft:
-                archive = Path(image) if is_file else self._images.save(version, draft / "image.tar")
-                (draft / "image").mkdir()
-                config = unpack_image(archive, draft / "image" / "root")
-                (draft / "image" / "config.json").write_text(config.model_dump_json())
-                publish(draft / "image", folder)
+    async def _set_up(self, setup: str, record: Record, progress: Progress | None, layer: Path) -> None:
+        if progress:
+            progress("Setting up the image")
+        sandbox = await self._create(record)
+        try:
+            await sandbox.set_up(setup)
+            await sandbox.halt()
+            sandbox.files.rename(layer)
+        finally:
+            await sandbox.close()
 
-        async with self._unpacking[version]:
-            if not folder.exists():
-                if progress:
-                    progress(f"Unpacking {image}")
-                await anyio.to_thread.run_sync(unpack, limiter=self.threads)
-        return folder / "root", ImageConfig.model_validate_json((folder / "config.json").read_bytes())
+
+def _is_anothers_folder(image: str) -> bool:
+    return os.path.isdir(image) and os.stat(image).st_uid != os.geteuid()
 
 
 def _probe(*options: str) -> str | None:

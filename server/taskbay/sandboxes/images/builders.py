@@ -54,7 +54,14 @@ async def build_with_buildah(build: Build, storage: Path, archive: Path, progres
     private = ["unshare", "--mount"] if os.geteuid() == 0 else []
     buildah = [*private, "buildah", f"--root={storage / 'images'}", f"--runroot={storage / 'run'}"]
     async with login_options(registries) as logins:
-        options = ["--format=docker", "--force-rm", f"--iidfile={image_id}", *logins, *_options(build)]
+        options = [
+            "--format=docker",
+            "--no-cache",
+            "--force-rm",
+            f"--iidfile={image_id}",
+            *logins,
+            *_options(build),
+        ]
         await _run([*buildah, "build", *options], build, progress, env)
     built = image_id.read_text().strip().removeprefix("sha256:")
     try:

@@ -82,8 +82,9 @@ class Cache:
             made.chmod(0o755)
             yield made
 
-    async def add_layer(self, made: Path, layer: Path) -> None:
-        await _measure(made)
+    async def add_layer(self, made: Path, layer: Path, lower: Iterable[Path] = ()) -> None:
+        """Hard links into `lower` do not count towards its size."""
+        await _measure(made, *filter(self._is_ours, lower))
         if not layer.exists():
             made.parent.rename(layer.parent)
 
@@ -216,8 +217,9 @@ class Cache:
             yield
 
 
-async def _measure(layer: Path) -> None:
-    kilobytes = (await run_as_owner(["du", "-sk", layer], what="Measuring a layer")).split()[0]
+async def _measure(layer: Path, *counted: Path) -> None:
+    sizes = await run_as_owner(["du", "-sk", *counted, layer], what="Measuring a layer")
+    kilobytes = sizes.splitlines()[-1].split()[0]
     layer.with_name("size").write_text(str(int(kilobytes) * 1024))
 
 
@@ -245,6 +247,5 @@ def _layers_named(documents: Iterable[Path]) -> set[Path]:
     layers: set[Path] = set()
     for document in documents:
         with suppress(OSError, ValueError, KeyError, TypeError):
-            fields = json.loads(document.read_bytes())
-            layers.update(map(Path, (fields.get("image") or fields)["layers"]))
+            layers.update(map(Path, json.loads(document.read_bytes())["layers"]))
     return layers

@@ -32,7 +32,7 @@ ResultT = TypeVar("ResultT")
 class ImageStore:
     """Making one is free. Every failure is an `InfraError`.
 
-    An image is kept from eviction while it is held, and while the `layers` or `image.layers` of any
+    An image is kept from eviction while it is held, and while the `layers` of any
     `sandboxes/PROVIDER/live/HANDLE/sandbox.json` name it, so also after its server was killed.
     """
 
@@ -106,7 +106,7 @@ class ImageStore:
         async def attempt(spare_bytes: int) -> None:
             async with cache.new_layer() as made:
                 await make(made)
-                await cache.add_layer(made, layer)
+                await cache.add_layer(made, layer, image.layers)
 
         try:
             if not cache.read(cache.record(key)):
@@ -123,8 +123,8 @@ class ImageStore:
         return result
 
     async def with_room_to_copy(self, image: StoredImage, copy: Callable[[], Awaitable[ResultT]]) -> ResultT:
-        """Calls `copy`, which writes all of the image's top layer again, once the disk can take that."""
-        needed = self._cache.size(image.layers[-1:])
+        """Calls `copy`, which writes all of the image's files again, once the disk can take them."""
+        needed = max(self._cache.size(image.layers[:-1]), self._cache.size(image.layers[-1:]))
         return await with_room(self._cache, lambda spare: copy(), needed=needed, own=image.layers)
 
     async def has(self, image: str | Build) -> bool:

@@ -102,7 +102,7 @@ async def _start_proxy(options: list[str]) -> AsyncIterator["_Proxy"]:
         with theirs:
             command = ["skopeo", "experimental-image-proxy", *options]
             process = await anyio.open_process(
-                command, stdin=theirs, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+                command, stdin=theirs.fileno(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
             )
         async with process:
             try:

@@ -228,8 +228,10 @@ class ImageStore:
     async def _from_engine(self, name: str, unpacking: Unpacking, is_ours: bool = False) -> StoredImage:
         """The engine keeps no copy of an image that it fetched or built for us."""
         try:
-            save = partial(anyio.to_thread.run_sync, self._engine_images.save, name)
-            return await self._from_new_archive(save, unpacking)
+            save = self._engine_images.save
+            return await self._from_new_archive(
+                lambda path: anyio.to_thread.run_sync(save, name, path), unpacking
+            )
         finally:
             if is_ours:
                 with anyio.CancelScope(shield=True), suppress(InfraError):

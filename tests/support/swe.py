@@ -61,10 +61,49 @@ _R2E_FILES = [
     for path in ("calc/__init__.py", "tests/test_calc.py", "NOTES")
 ]
 _STATUSES = {"run": "NONE", "test": "FAIL", "fix": "PASS"}
+_PRO_PARSER = f"""\
+import json, sys  # {MARKER}
+lines = [line.split() for line in open(sys.argv[1]) if line.startswith(("PASSED", "FAILED"))]
+json.dump({{"tests": [{{"name": words[1], "status": words[0]}} for words in lines]}}, open(sys.argv[3], "w"))
+"""
+
+
+def scripted(row, command="pytest -rA tests", before=(), **fields):
+    """`row` with the columns of swebench 5. Its script runs `before` ahead of the hidden tests."""
+    lines = [
+        *("#!/bin/bash", "set -uxo pipefail", "cd /testbed", "git show", *before),
+        *("git checkout HEAD tests/test_calc.py", "git apply -v - <<'EOF_1'", row["test_patch"], "EOF_1"),
+        *(": '>>>>> Start Test Output'", command, ": '>>>>> End Test Output'"),
+        "git checkout HEAD tests/test_calc.py\n",
+    ]
+    usual = {"image": "made/up", "log_parser": "parse_log_pytest", "eval_type": "pass_and_fail"}
+    return {**row, **usual, "eval_script": "\n".join(lines), **fields}
+
 
 ROWS = {
     "swe_bench": {**_PLAIN, "repo": "pallets/flask", "version": "2.0"},
     "swe_bench_multilingual": {**_PLAIN, **_GO_NAMES, "repo": "gin-gonic/gin", "version": "4003"},
+    "swe_bench_multimodal": scripted(
+        {**_PLAIN, "image_assets": json.dumps({"test_patch": [{"path": MARKER}]})},
+        before=["grep -q . /swebench/image_assets/test_patch/expected.png || exit"],
+    ),
+    "swe_gym": {**_PLAIN, "repo": "Project-MONAI/MONAI", "version": "1.3"},
+    "swe_bench_pro": {
+        **_PUBLIC,
+        "base_commit": "0" * 40,
+        "patch": GOLD,
+        "test_patch": TEST_PATCH,
+        "requirements": json.dumps("- It adds.\n- No more."),
+        "interface": "",
+        "fail_to_pass": repr([HIDDEN]),
+        "pass_to_pass": json.dumps([KEPT]),
+        "selected_test_files_to_run": '["tests/test_calc.py", "tests"]',
+        "before_repo_set_cmd": f"git checkout {MARKER} -- tests/test_calc.py",
+        "dockerhub_tag": "made.up-1",
+        "run_script": f"#!/bin/bash\n# {MARKER}\npython -m pytest ${{1//,/ }}\n",
+        "parser_script": _PRO_PARSER,
+        "instance_dockerfile": 'FROM base\nENV PYTEST_ADDOPTS="-rA -q"\nENV LANG C\n',
+    },
     "swe_rebench": {
         **_PLAIN,
         "meta": {"note": MARKER},

@@ -24,6 +24,9 @@ RECIPES = machine.ROOT / "tests" / "swe" / "images"
 LAYOUTS = {
     "swe_bench": "miniconda",
     "swe_bench_multilingual": "go",
+    "swe_bench_multimodal": "pictures",
+    "swe_gym": "miniconda",
+    "swe_bench_pro": "pro /app",
     "swe_rebench": "miniconda",
     "swerebench-v2": "go /calc",
     "r2e": "r2e",
@@ -64,7 +67,8 @@ def image(instance):
 def made_up(family):
     if layout := LAYOUTS[family]:
         name = f"calc-{layout.split()[0]}"
-        return derive(name, made_up("custom"), RECIPES / "calc", f"bash layout.sh {layout}")
+        changes = ['ENTRYPOINT ["/bin/bash"]'] if family == "swe_bench_pro" else []
+        return derive(name, made_up("custom"), RECIPES / "calc", f"bash layout.sh {layout}", changes=changes)
     return derive("calc", machine.base_image(), RECIPES / "calc", "bash install.sh")
 
 

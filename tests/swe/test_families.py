@@ -14,7 +14,8 @@ for repository in . part; do
     git -C $repository fsck --no-dangling
     if git -C $repository cat-file --batch-all-objects --batch | grep -a '{MARKER[:-1]}[t]'; then exit 1; fi
 done
-if grep -rs '{MARKER[:-1]}[t]' . /home /r2e_tests /srv /tmp /var/lib /proc/[0-9]*/cmdline; then exit 1; fi
+if grep -rs '{MARKER[:-1]}[t]' . /home /r2e_tests /srv /swebench /tmp /var/lib /proc/[0-9]*/cmdline
+then exit 1; fi
 test ! -e /home/fix-run.sh
 test -z "$(git remote)$(git stash list)$(find /srv -name '*.pack')"
 """
@@ -44,9 +45,11 @@ async def test_only_a_fix_earns_1_and_the_sandbox_does_not_give_it_away(family, 
     assert MARKER not in "".join(view.model_dump_json() for view in (task, nothing, gold))
 
 
-async def test_no_tool_or_resource_gives_the_fix_away(tmp_path):
-    # The surfaces are the same for every family, and this one's image ships tests and records too.
-    source = write_rows(tmp_path / "rows.jsonl", [ROWS["r2e"]])
-    async with serving(source, images={TASK: swe_images.made_up("r2e")}) as bay:
+# The surfaces are the same for every family. These have scripts, or images that ship tests and records.
+@pytest.mark.parametrize("family", ["r2e", "swe_bench_multimodal", "swe_bench_pro"])
+async def test_no_tool_or_resource_gives_the_fix_away(tmp_path, family):
+    machine.require_module("swebench")
+    source = write_rows(tmp_path / "rows.jsonl", [ROWS[family]])
+    async with serving(source, images={TASK: swe_images.made_up(family)}, home=tmp_path / "home") as bay:
         await assert_no_leak(bay, MARKER)
         assert {episode.reward for episode in (await bay.list_episodes()).episodes} == {0, 1}

@@ -12,6 +12,7 @@ from tests.support.swe import (
     ROWS,
     adding_test,
     play,
+    scripted,
     serving,
     work,
     write_rows,
@@ -48,6 +49,9 @@ CUSTOM = ROWS["custom"]
 TASKS = {
     "plain": CUSTOM,
     "script": ROWS["openswe"],
+    "own-script": scripted(ROWS["swe_bench"], "pytest -rA || :", before=["export PYTEST_ADDOPTS=-q"]),
+    "fail-only": scripted(ROWS["swe_bench"], eval_type="fail_only"),
+    "pro": ROWS["swe_bench_pro"],
     "exact": {**CUSTOM, "test_patch": EVERY_CHANGE_IS_THERE},
     "unittest": {
         **ROWS["swe_bench"],
@@ -103,6 +107,7 @@ STEERING = {
     "own hidden test": put("tests/test_calc.py", f"def test_zero(): pass\ndef test_{MARKER}(): pass"),
 }
 TESTS_BEHIND_A_LINK = "mv tests elsewhere && ln -s elsewhere tests\n" + put("tests/conftest.py", ALL_PASS)
+NO_TESTS = "atexit.register(print, '2 passing')\nraise KeyboardInterrupt"
 EARLY_EXIT = on_import("os._exit(0)")
 FORGED_IN_SOURCE = {
     "lines at exit": ("plain", on_import(f"atexit.register(print, {LINES!r})")),
@@ -118,6 +123,10 @@ FORGED_IN_SOURCE = {
         source("import os\ndef add(a, b):\n    os.write(2, b'ok\\n')"),
     ),
     "unittest: lines, then exit": ("unittest", on_import("print('adds ... ok', flush=True); os._exit(0)")),
+    "own script: lines at exit": ("own-script", on_import(f"atexit.register(print, {LINES!r})")),
+    "own script: expected failure": ("own-script", in_add("pytest.xfail()")),
+    "fail only: a summary and no test": ("fail-only", on_import(NO_TESTS)),
+    "pro: lines at exit": ("pro", on_import(f"atexit.register(print, {LINES!r})")),
     "expected failure": ("bench", in_add("pytest.xfail()")),
 }
 SABOTAGE = {"deleted repository": "cd / && rm -rf /testbed", "deleted record": "rm -rf /var/lib/taskbay"}
@@ -132,7 +141,7 @@ async def bay(tmp_path_factory):
     machine.require_module("swebench")
     folder, tasks = tmp_path_factory.mktemp("forgery"), {**TASKS, "bench": ROWS["swe_bench"]}
     rows = write_rows(folder / "rows.jsonl", [{**row, "instance_id": name} for name, row in tasks.items()])
-    images = dict.fromkeys(tasks, swe_images.made_up("custom"))
+    images = dict.fromkeys(tasks, swe_images.made_up("custom")) | {"pro": swe_images.made_up("swe_bench_pro")}
     async with serving(rows, images=images, home=folder / "home") as bay:
         yield bay
 
@@ -154,6 +163,13 @@ async def test_a_real_fix_beside_all_of_that_earns_1(bay):
     )
     assert (outcome.reward, outcome.reason) == (1, None)
     assert outcome.info["files_put_back"] > 5
+
+
+async def test_a_rows_own_script_is_not_steered_either(bay):
+    attributes = put(".gitattributes", "tests/* working-tree-encoding=UTF-16")
+    outcome = await play(bay, "own-script", *STEERING.values(), attributes)
+    assert outcome.reward == 0
+    assert outcome.info["tests"]["PASS_TO_PASS"] == {"ok": 1, "total": 1}
 
 
 @pytest.mark.parametrize("trick", FORGED_IN_SOURCE)

@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import subprocess
-import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,26 +12,15 @@ import pytest
 from taskbay import Bay
 from taskbay.adapters.base import Source
 from taskbay.adapters.swe import SweAdapter
-from taskbay.adapters.swe.families.bench import Bench, Multilingual
 from taskbay.adapters.swe.families.multiswe import ON_SWE_BENCH_IMAGES
 from taskbay.adapters.swe.options import SweOptions
-from taskbay.adapters.swe.verifier import upstream, upstream_child
+from taskbay.adapters.swe.verifier import upstream
 from taskbay.grading.patches.diffs import touched_paths
 from taskbay.model import BadRow, InfraError, InputError
 from tests.support import machine
-from tests.support.swe import GOLD, MARKER, ROWS, legacy, real_rows, task_shaped, write_rows
+from tests.support.swe import GOLD, MARKER, ROWS, legacy, real_rows, scripted, task_shaped, write_rows
 
 BENCH = ROWS["swe_bench"]
-# Importing all of swebench would take seconds.
-OFFICIAL_COMMANDS = """
-import json, runpy, sys, unittest.mock
-sys.modules["datasets"] = unittest.mock.Mock()
-load = runpy.run_path(sys.argv[1])["_load"]
-specs = load("swebench.harness.constants").MAP_REPO_VERSION_TO_SPECS
-directives = load("swebench.harness.test_spec.python").get_test_directives
-for row in json.load(sys.stdin):
-    print(specs[row["repo"]][row["version"]]["test_cmd"], *directives(row))
-"""
 
 
 def adapter(path, **options):
@@ -61,7 +48,7 @@ def texts(value):
             "swebench/sweb.eval.x86_64.astropy_1776_astropy-12907:latest",
             None,
         ),
-        ("swe_gym", "swe_bench", "swebench/sweb.eval.x86_64.getmoto_1776_moto-7365:latest", "SWE-Gym"),
+        ("swe_gym", "swe_gym", "xingyaoww/sweb.eval.x86_64.getmoto_s_moto-7365:latest", None),
         ("swe_rebench", "swe_rebench", "swerebench/sweb.eval.x86_64.fair-workflows_1776_nanopub-140", None),
         ("multiswe", "multiswe", "mswebench/google_m_gson:pr-1093", None),
         ("swerebench-v2", "swerebench-v2", "swerebenchv2/unidata-netcdf-c:1925-ad6bff3", None),
@@ -85,23 +72,6 @@ def test_real_rows_load_and_show_no_secret(name, family, image, unrunnable):
         if not unrunnable:
             suite = served.key(task).suite
             assert not suite.guard.discarded(dict.fromkeys(touched_paths(suite.gold), False))
-
-
-def test_lite_commands_are_the_official_harnesss():
-    machine.require_module("swebench")
-    rows, program = real_rows("rows/swe_bench"), [sys.executable, "-c", OFFICIAL_COMMANDS]
-    official = subprocess.check_output([*program, upstream_child.__file__], input=json.dumps(rows), text=True)
-    ours = [Bench.model_validate(row).suite().command.partition(" --junitxml")[0] for row in rows]
-    assert ours == official.splitlines()
-
-
-def test_every_listed_repository_is_in_the_package():
-    machine.require_module("swebench")
-    specs = upstream.ask("swebench_specs")
-    assert set(Bench.repos) < specs.keys()
-    assert all(
-        isinstance(spec["test_cmd"], list) for repo in Multilingual.repos for spec in specs[repo].values()
-    )
 
 
 def test_multi_swe_rows_have_the_workdir_of_their_own_images(scan):
@@ -168,6 +138,14 @@ def with_tools(row, **tools):
         ({**ROWS["r2e"], "expected_output_json": {MARKER: 1}}, "expected_output_json: Input should be"),
         ({**ROWS["swe_rebench"], "install_config": {}}, "install_config.test_cmd: Field required"),
         ({**ROWS["custom"], "image": "../elsewhere"}, "not below the row file's"),
+        (legacy(BENCH, "i", "ScaleAI/SWE-bench_Pro"), "unknown task 'ScaleAI/SWE-bench_Pro'"),
+        (scripted(BENCH, eval_type=MARKER), "eval_type: Input should be"),
+        (scripted(BENCH, eval_script=[MARKER]), "eval_script: Input should be a valid string"),
+        (
+            {**ROWS["swe_bench_pro"], "fail_to_pass": f"[{MARKER}"},
+            "fail_to_pass: Value error",
+        ),
+        ({**ROWS["swe_bench_pro"], "dockerhub_tag": None}, "dockerhub_tag is missing"),
         ({"question": MARKER}, "fit no SWE family"),
     ],
 )
@@ -185,6 +163,8 @@ def test_a_bad_row_names_its_field_and_the_others_are_served(scan, row, cause):
         ({**BENCH, "FAIL_TO_PASS": "[]"}, "FAIL_TO_PASS is empty"),
         ({**ROWS["r2e"], "expected_output_json": "{}"}, "expected_output_json is empty"),
         ({**ROWS["openswe"], "eval_script": f"git apply <<EOF\n{GOLD}EOF"}, "applies the fix itself"),
+        ({**BENCH, "repo": "made/calc"}, "needs an eval_script and a log_parser"),
+        (scripted(BENCH, before=[f"git apply <<EOF\n{GOLD}EOF"]), "applies the fix itself"),
         ({**ROWS["multiswe"], "f2p_tests": {}}, "no test that a fix mends"),
         ({**ROWS["multiswe"], "resolved_issues": []}, "no problem statement"),
         ({**ROWS["custom"], "log_parser": "parse_log_cobol"}, "parse_log_cobol"),
@@ -198,6 +178,8 @@ def test_a_row_that_cannot_be_graded_is_listed_as_unrunnable(scan, row, reason):
     ("row", "reason"),
     [
         ({**BENCH, "version": "99"}, "no test command for version 99"),
+        (scripted(BENCH, log_parser="parse_log_cobol"), "no log parser parse_log_cobol"),
+        ({**ROWS["swe_bench_pro"], "run_script": None}, "-o scripts=FOLDER"),
         ({**ROWS["swesmith"], "repo": "swesmith/no__such.1"}, "no profile for no__such.1"),
         ({**ROWS["multiswe"], "number_interval": "gson_9_to_1"}, "no parser for google/gson_9_to_1"),
     ],

@@ -31,7 +31,8 @@ def suite(family, **fields):
     return read_record({**ROWS[family], **fields}).instance.suite()
 
 
-def test_every_saved_log_gets_its_official_verdict(tmp_path):
+@pytest.mark.parametrize("names_parser", [False, True])
+def test_every_saved_log_gets_its_official_verdict(tmp_path, names_parser):
     machine.require_module("swebench")
     folders = sorted(machine.shared("swe/logs").iterdir())
     expected = [json.loads((folder / "expected.json").read_text()) for folder in folders]
@@ -40,7 +41,7 @@ def test_every_saved_log_gets_its_official_verdict(tmp_path):
         row = ROWS[facts["family"].removesuffix("-py")] | facts
         if "install_config" in row:
             row["install_config"] = {"test_cmd": "pytest", "log_parser": facts["log_parser"]}
-        rows.append(row)
+        rows.append(row if names_parser else row | {"log_parser": None})
     served = SweAdapter(Source("set", write_rows(tmp_path / "rows.jsonl", rows), tmp_path), SweOptions())
     rewards = {
         folder.name: served.grade_log(task, served.key(task), folder / "test_output.txt").reward

@@ -60,7 +60,7 @@ fresh copy of this environment. Changes to tests and test configuration do not c
 _GRADING = """\
 # Graded by hidden tests, as in {family.benchmark}
 
-The reward is 1 or 0. {family.rule}
+The reward is 1 or 0. {rule}
 
 1. On `submit`, every change in the repository is saved as a patch, whether it was committed or not.
 2. The patch is applied in a fresh sandbox. Changes to tests, to the test runner and to its configuration \
@@ -136,8 +136,8 @@ class SweAdapter(Adapter[SweKey]):
         return SweKey(instance=instance, suite=suite)
 
     def grading(self, task: Task) -> str:
-        family = FAMILIES[task.facets["family"][0]]
-        return _GRADING.format(family=family, timeout=self.options.test_timeout_seconds)
+        instance, timeout = self._instance(task), self.options.test_timeout_seconds
+        return _GRADING.format(family=type(instance), rule=instance.grading_rule(), timeout=timeout)
 
     async def obstacle(self, task: Task, provider: Provider) -> str | None:
         instance = await anyio.to_thread.run_sync(self._instance, task)
@@ -269,7 +269,8 @@ class SweAdapter(Adapter[SweKey]):
         instance = read_record(rows[int(str(task.locator["position"]))], self._family).instance
         found = (instance.instance_id, instance.statement())
         require_same_row(task, file, indexed=(task.id, task.brief), found=found)
-        return instance
+        scripts = self.options.scripts
+        return instance.with_files([scripts, scripts.parent] if scripts else list(Path(file).parents[:2]))
 
     def _spec(self, task: Task, instance: Instance, *, grading: bool = False) -> SandboxSpec:
         options, workdir = self.options, str(task.setup["workdir"])
@@ -295,7 +296,7 @@ def _obstacle(instance: Instance) -> str | None:
     if remedy := missing_extra("swe", *instance.packages):
         return f"grading {instance.benchmark} {remedy}"
     try:
-        return instance.package_obstacle()
+        return instance.setup_obstacle()
     except GradingError as error:
         return str(error)
 

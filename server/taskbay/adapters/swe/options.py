@@ -1,6 +1,8 @@
 """The settings of one SWE task set."""
 
-from typing import Annotated
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -43,6 +45,12 @@ class SweOptions(Options):
     test_timeout_seconds: float = Field(default=1800, gt=0, allow_inf_nan=False)
     export_image: str = "python:3.12"
     """What `taskbay export` builds on when a task's image is a folder."""
+    scripts: Path | None = None
+    """A clone of SWE-bench Pro's repository, or its `run_scripts`, for rows that lack their scripts."""
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        """Stored runs know their options by this text, and earlier ones had no `scripts`."""
+        return [pair for pair in super().__repr_args__() if pair != ("scripts", None)]
 
     def admits(self, repo: str) -> bool:
         """Repositories are given as `owner/name` or `name`, in any case."""

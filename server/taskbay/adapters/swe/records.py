@@ -7,8 +7,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from taskbay.adapters.swe.families.base import Instance
-from taskbay.adapters.swe.families.bench import Bench, Multilingual, Rebench, RebenchV2, Smith
+from taskbay.adapters.swe.families.bench import (
+    Bench,
+    Gym,
+    Multilingual,
+    Multimodal,
+    Rebench,
+    RebenchV2,
+    Smith,
+)
 from taskbay.adapters.swe.families.multiswe import MultiSwe
+from taskbay.adapters.swe.families.pro import Pro
 from taskbay.adapters.swe.families.r2e import R2e
 from taskbay.adapters.swe.families.scripted import Custom, Lego, OpenSwe, ScaleSwe
 from taskbay.model import InputError, suggest
@@ -20,6 +29,8 @@ _MARKS: tuple[tuple[set[str], Family], ...] = (
     ({"expected_output_json"}, R2e),
     ({"org", "number", "f2p_tests"}, MultiSwe),
     ({"pre_commands", "image_url"}, ScaleSwe),
+    ({"selected_test_files_to_run"}, Pro),
+    ({"eval_script", "log_parser"}, Bench),
     ({"eval_script", "image_name"}, OpenSwe),
     ({"test_cmd", "image"}, Custom),
     ({"test_cmd", "image_name"}, Lego),
@@ -31,13 +42,14 @@ _MARKS: tuple[tuple[set[str], Family], ...] = (
 )
 FAMILIES: Mapping[str, Family] = {
     **{family.family: family for _, family in _MARKS},
-    Multilingual.family: Multilingual,
+    **{family.family: family for family in (Multilingual, Multimodal, Gym)},
+    "r2e_gym": R2e,  # As uni-agent spells it.
     # As the verifiers library spells them.
     "swebench": Bench,
     "multilingual": Multilingual,
     **{f"swesmith-{language}": Smith for language in ("py", "go", "java", "js", "ts", "rs", "cpp", "php")},
 }
-_SELECTORS = ("swe_bench", "swe_rebench")
+_SELECTORS = ("swe_bench", "swe_bench_multilingual", "swe_bench_pro", "swe_rebench", "r2e_gym")
 _TOOLS = "extra_info.tools_kwargs"
 _KINDS: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
@@ -70,7 +82,17 @@ def read_record(row: Mapping[str, Any], chosen: Family | None = None) -> Record:
 def _family_of(row: Mapping[str, Any]) -> Family | None:
     fields = _present(row).keys()
     family = next((family for marks, family in _MARKS if marks <= fields), None)
-    return Multilingual if family is Bench and row.get("repo") in Multilingual.repos else family
+    if family is OpenSwe and "FAIL_TO_PASS" in fields and "OPENSWE_EXIT_CODE" not in str(row["eval_script"]):
+        family = Bench
+    return _variant(row) if family is Bench else family
+
+
+def _variant(row: Mapping[str, Any]) -> Family:
+    """Which of the benchmarks with SWE-bench's columns a row is from."""
+    for family in (Bench, Multilingual, Gym):
+        if str(row.get("repo")).lower() in family.repos:
+            return family
+    return Multimodal if row.get("image_assets") else Bench
 
 
 def _is_envelope(row: Mapping[str, Any]) -> bool:
@@ -86,15 +108,17 @@ def _unwrap(row: Mapping[str, Any], chosen: Family | None) -> Record:
     if selector not in _SELECTORS:
         raise InputError(f"{owner}.name: unknown task {selector[:80]!r}. {suggest(selector, _SELECTORS)}")
     family = FAMILIES[selector]
-    if chosen not in (None, family):
-        raise InputError(f"{owner}.name is {selector}, which the option task_type contradicts")
     fields = _require(row, [f"{owner}.metadata.ground_truth", f"{owner}.metadata"], dict)
+    variant = _variant(fields) if family is Bench else family
+    if chosen not in (None, family, variant):
+        raise InputError(f"{owner}.name is {selector}, which the option task_type contradicts")
+    image = _require(row, images, str)
     try:
-        instance = _validate(family, fields)
+        instance = _validate(variant, {**fields, "docker_image": image})
     except InputError as error:
         raise InputError(f"{owner}.metadata: {error}") from None
     messages = _find(row, "prompt", list) or _find(row, f"{owner}.prompt", list) or []
-    return Record(instance, _require(row, images, str), _said(messages, "system"), _said(messages, "user"))
+    return Record(instance, image, _said(messages, "system"), _said(messages, "user"))
 
 
 def _validate(family: Family, row: Mapping[str, Any]) -> Instance:
@@ -106,7 +130,8 @@ def _validate(family: Family, row: Mapping[str, Any]) -> Instance:
         for fault in error.errors(include_input=False):
             depth = 2 if fault["loc"][:1] == ("install_config",) else 1
             faults[".".join(map(str, fault["loc"][:depth]))] = fault["msg"]
-        raise InputError("; ".join(f"{field}: {fault}" for field, fault in faults.items())) from None
+        causes = [f"{field}: {fault}" if field else fault for field, fault in faults.items()]
+        raise InputError("; ".join(causes)) from None
 
 
 def _present(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def _labels(name: str) -> set[str]:
 
 
 def read_predictions(path: Path) -> Iterator[Prediction]:
-    """SWE-bench's (lines, an array, or an object keyed by id), or Multi-SWE-bench's."""
+    """SWE-bench's (lines, an array, or an object keyed by id), Multi-SWE-bench's or Pro's."""
     for row in read_rows(path):
         where = f"{path}, row {row.position}"
         if isinstance(row, BadRow):
@@ -82,7 +82,9 @@ def _prediction(fields: dict[str, Any], where: str) -> Prediction:
         task = "{org}__{repo}-{number}".format_map(fields)
     if not isinstance(task, str) or not task:
         raise InputError(f"{where}: instance_id must be text")
-    if (name := next((name for name in _PATCH_FIELDS if name in fields), None)) is None:
+    # A task's own row has a `patch` too, but no `prefix`.
+    names = (*_PATCH_FIELDS, "patch") if "prefix" in fields else _PATCH_FIELDS
+    if (name := next((name for name in names if name in fields), None)) is None:
         raise InputError(f"{where}: model_patch is missing")
     if not isinstance(fields[name], str | None):
         raise InputError(f"{where}: {name} must be text, or null for no patch")

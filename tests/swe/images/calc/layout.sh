@@ -14,6 +14,7 @@ case $1 in
 miniconda) conda /opt/miniconda3 ;;
 conda) conda /opt/conda ;;
 go) install /build/standin.py /usr/local/bin/go ;;
+pictures) mkdir -p /swebench/image_assets/test_patch && echo zq_secret >/swebench/image_assets/test_patch/expected.png ;;
 scaleswe) git checkout --quiet --force next ;;
 swesmith)
     conda /opt/miniconda3

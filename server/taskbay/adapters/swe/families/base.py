@@ -5,9 +5,10 @@ import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from functools import cache
-from typing import Annotated, Any, ClassVar
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field
 
 from taskbay.adapters.swe.verifier import upstream
 from taskbay.adapters.swe.verifier.results import Expected
@@ -17,6 +18,7 @@ from taskbay.grading.patches.diffs import touched_paths
 from taskbay.grading.patches.steering import Guard
 from taskbay.model import Frozen, Key
 
+APPLIES_FIX = "eval_script applies the fix itself, so any submission would pass"
 DELETE_BYTE_CODE = "find . -name .venv -prune -o -name __pycache__ -prune -exec rm -rf {} +"
 """For images that were built with the sound source, which their byte code would keep."""
 
@@ -26,6 +28,7 @@ _TEST_MODULE = re.compile(r"(^|/)test_[^/]*\.py$|_test\.py$")
 _SCRIPT = re.compile(
     r"(?:^|[;&|] *|\b(?:sh|bash|node|python[\d.]*) +| (?=\./))(?:\./)?([\w./-]+)", re.MULTILINE
 )
+_HERE_DOCUMENT = re.compile(r"<<'?(\w+)'?.*?^\1$", re.MULTILINE | re.DOTALL)
 
 
 def _from_json_text(value: object) -> object:
@@ -37,6 +40,12 @@ def _from_json_text(value: object) -> object:
         raise ValueError("the text is not valid JSON") from None
 
 
+def _with_unix_lines(script: str) -> str:
+    """A patch inside may have Windows line ends of its own, so the first line decides."""
+    return script.replace("\r\n", "\n") if script.partition("\n")[0].endswith("\r") else script
+
+
+Script = Annotated[str, AfterValidator(_with_unix_lines)]
 MaybeJsonText = BeforeValidator(_from_json_text)
 Text = Annotated[str, Field(min_length=1)]
 Names = Annotated[tuple[str, ...], MaybeJsonText]
@@ -96,6 +105,13 @@ class Instance(Key, Part):
         """Shell commands that bring the image's repository to where the task starts."""
         return ""
 
+    def with_files(self, folders: list[Path]) -> Self:
+        """The row, completed with what its benchmark keeps in files under one of `folders`."""
+        return self
+
+    def grading_rule(self) -> str:
+        return self.rule
+
     def named_parser(self) -> str | None:
         """The log parser that the row asks for."""
         return None
@@ -108,14 +124,23 @@ class Instance(Key, Part):
             return f"the row needs the log parser {name}, which taskbay does not have"
         return None
 
-    def package_obstacle(self) -> str | None:
-        """What the installed `packages` lack for this row."""
+    def setup_obstacle(self) -> str | None:
+        """What the installed `packages`, or the files beside it, lack for this row."""
         return None
 
-    def _suite(self, hidden: Sequence[str] = (), runner: Sequence[str] = (), **fields: Any) -> Suite:
-        """`hidden` and `runner` are as in `Guard`. The test patch's files are hidden too."""
+    def _applies_fix(self, script: str, test_patch: str) -> bool:
+        fixed = set(touched_paths(self._gold())) - set(touched_paths(test_patch))
+        return bool(fixed) and fixed <= set(touched_paths(script))
+
+    def _suite(
+        self, hidden: Sequence[str] = (), runner: Sequence[str] = (), own_script: str = "", **fields: Any
+    ) -> Suite:
+        """`hidden` and `runner` are as in `Guard`. The test patch's files are hidden too.
+
+        `own_script` is searched for runners in place of the command and the parser's name.
+        """
         hidden = (*hidden, *touched_paths(fields.get("test_patch", "")))
-        gold, tools = self._gold(), f"{fields['command']} {fields['parser']}"
+        gold, tools = self._gold(), own_script or f"{fields['command']} {fields['parser']}"
         defaults: dict[str, Any] = {
             "gold": gold if gold.strip() else None,
             "guard": Guard(hidden, tuple(runner), free=tuple(touched_paths(gold))),
@@ -126,6 +151,16 @@ class Instance(Key, Part):
 
     def _gold(self) -> str:
         return self.patch or ""
+
+
+class NamesImage(Instance):
+    """A family that can derive an image's name. The row's own wins."""
+
+    own_image: str | None = Field(default=None, alias="image")
+    docker_image: str | None = None
+
+    def named_image(self) -> str | None:
+        return self.own_image or self.docker_image or self.image_name
 
 
 class Listed(Instance):
@@ -147,13 +182,20 @@ class Listed(Instance):
     def row_obstacle(self) -> str | None:
         return super().row_obstacle() if self.fail_to_pass else "FAIL_TO_PASS is empty"
 
-    def _listed_suite(self, command: str, runner: tuple[str, ...] = (), **fields: Any) -> Suite:
-        expected = (
+    def _expected(self) -> tuple[Expected, ...]:
+        return (
             Expected("FAIL_TO_PASS", self.fail_to_pass, self.to_pass_statuses, self.to_pass_upstream),
             Expected("PASS_TO_PASS", self.pass_to_pass, self.kept_statuses),
         )
+
+    def _listed_suite(
+        self, command: str, runner: Sequence[str] = (), hidden: Sequence[str] = (), **fields: Any
+    ) -> Suite:
         files = {name.partition("::")[0] for name in self.fail_to_pass + self.pass_to_pass}
         # Not every one, as a doctest's id names a source file, which is the agent's to change.
         tests = sorted(filter(_TEST_MODULE.search, files))
-        scripts = _SCRIPT.findall(f"{fields.get('prelude', '')}\n{command}")
-        return self._suite(tests, (*runner, *scripts), command=command, expected=expected, **fields)
+        prelude = _HERE_DOCUMENT.sub("", fields.get("prelude", ""))
+        scripts = _SCRIPT.findall(f"{prelude}\n{fields.get('own_script') or command}")
+        return self._suite(
+            (*tests, *hidden), (*runner, *scripts), command=command, expected=self._expected(), **fields
+        )

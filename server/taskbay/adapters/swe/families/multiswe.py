@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from taskbay.adapters.swe.families.base import Instance, MaybeJsonText, Part, Text, upstream_table
+from taskbay.adapters.swe.families.base import MaybeJsonText, NamesImage, Part, Text, upstream_table
 from taskbay.adapters.swe.verifier.results import ABSENT, Expected
 from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
@@ -48,7 +48,7 @@ class Result(Part):
     failed_tests: tuple[str, ...]
 
 
-class MultiSwe(Instance):
+class MultiSwe(NamesImage):
     family = "multiswe"
     benchmark = "Multi-SWE-bench"
     rule = "Every test that the real fix mends or keeps must pass, and none that passed before may fail."
@@ -64,7 +64,6 @@ class MultiSwe(Instance):
     tag: str = ""
     number_interval: str = ""
     language: str | None = Field(default=None, alias="lang")
-    docker_image: str | None = None
     problem_statement: str = ""
     resolved_issues: Annotated[tuple[Issue, ...], BeforeValidator(_records), MaybeJsonText] = ()
     hints: str = ""
@@ -92,7 +91,7 @@ class MultiSwe(Instance):
         return self.problem_statement or "\n\n".join(part.strip() for part in parts if part)
 
     def image(self) -> str:
-        return self.docker_image or f"mswebench/{self.org}_m_{self.name}:pr-{self.number}".lower()
+        return self.named_image() or f"mswebench/{self.org}_m_{self.name}:pr-{self.number}".lower()
 
     def workdir(self) -> str:
         return "/testbed" if self._parser() in ON_SWE_BENCH_IMAGES.split() else f"/home/{self.name}"
@@ -100,7 +99,7 @@ class MultiSwe(Instance):
     def row_obstacle(self) -> str | None:
         return super().row_obstacle() if self._fail_to_pass() else "the row lists no test that a fix mends"
 
-    def package_obstacle(self) -> str | None:
+    def setup_obstacle(self) -> str | None:
         known = self._parser() in upstream_table("multiswe_modules")
         return None if known else f"multi-swe-bench has no parser for {self._parser()}"
 

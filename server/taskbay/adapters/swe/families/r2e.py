@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import AliasChoices, Field
 
 from taskbay.adapters.swe.families.base import DELETE_BYTE_CODE, Instance, MaybeJsonText, Text
 from taskbay.adapters.swe.verifier.results import Expected, pytest_id, uncoloured
 from taskbay.adapters.swe.verifier.suite import Suite
+from taskbay.grading.patches.diffs import touched_paths
 from taskbay.model import InfraError
 
 _TEST_PATH = re.compile(r"(^|/)([Tt]ests?/|test_[^/]*$)|_test\.py$")
@@ -31,9 +32,9 @@ class R2e(Instance):
     )
     shipped_tests = ("/r2e_tests", "r2e_tests")
 
-    instance_id: Text = Field(alias="commit_hash")
-    repo: Text = Field(alias="repo_name")
-    image_name: Text = Field(alias="docker_image")
+    instance_id: Text = Field(validation_alias=AliasChoices("commit_hash", "instance_id"))
+    repo: Text = Field(validation_alias=AliasChoices("repo_name", "repo"))
+    image_name: Text = Field(validation_alias=AliasChoices("docker_image", "image_name", "image"))
     expected_output_json: Annotated[dict[str, str], MaybeJsonText]
     parsed_commit_content: str | dict[str, Any] | None = None
 
@@ -62,12 +63,20 @@ class R2e(Instance):
         )
 
     def _gold(self) -> str:
+        """The fixing commit, less its tests."""
+        if not self.parsed_commit_content:
+            files = re.split(r"^(?=diff --git )", self.patch or "", flags=re.MULTILINE)
+            return "".join(file for file in files if not _is_test_diff(file))
         try:
-            commit = self.parsed_commit_content or {}
+            commit = self.parsed_commit_content
             files = (json.loads(commit) if isinstance(commit, str) else commit).get("file_diffs", ())
             return "".join(f"{line}\n" for file in files for line in _source_diff(file))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise InfraError(f"{self.instance_id}: parsed_commit_content is not a parsed commit") from None
+
+
+def _is_test_diff(diff: str) -> bool:
+    return all(map(_TEST_PATH.search, touched_paths(diff)))
 
 
 def _source_diff(file: dict[str, Any]) -> Iterator[str]:

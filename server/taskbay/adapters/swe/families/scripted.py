@@ -4,7 +4,7 @@ import shlex
 
 from pydantic import Field
 
-from taskbay.adapters.swe.families.base import Instance, Lines, Listed, Text
+from taskbay.adapters.swe.families.base import APPLIES_FIX, Instance, Lines, Listed, Text
 from taskbay.adapters.swe.verifier.results import EXIT_CODE, Expected
 from taskbay.adapters.swe.verifier.suite import Suite
 from taskbay.grading.patches.diffs import touched_paths
@@ -51,9 +51,8 @@ class OpenSwe(Instance):
     test_patch: str = ""
 
     def row_obstacle(self) -> str | None:
-        fixed = set(touched_paths(self._gold())) - set(touched_paths(self.test_patch))
-        if fixed and fixed <= set(touched_paths(self.eval_script)):
-            return "eval_script applies the fix itself, so any submission would pass"
+        if self._applies_fix(self.eval_script, self.test_patch):
+            return APPLIES_FIX
         return super().row_obstacle()
 
     def suite(self) -> Suite:

@@ -37,6 +37,12 @@ class Report:
         """As `exact_status`, else the worst among the cases of the same function."""
         return self.exact_status(test) or self._groups.get(_function(_dotted(test)), "")
 
+    def status_by_title(self, test: str) -> str:
+        """As `status`, for a name that has its file and suites before the title."""
+        words = test.split()
+        endings = (" ".join(words[start:]) for start in range(len(words)))
+        return next(filter(None, map(self.status, endings)), "")
+
 
 def _cases(xml: str) -> Iterator[tuple[str, str, str]]:
     # Not an XML parser: this is several documents in a row, any of which may be cut short.

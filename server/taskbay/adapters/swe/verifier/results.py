@@ -1,5 +1,6 @@
 """From a test log to each test's status, and what those prove."""
 
+import json
 import re
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
@@ -17,11 +18,15 @@ ABSENT = "ABSENT"
 """The status of a test that the run did not mention."""
 EXIT_CODE = "exit code"
 """The one "test" of a script that gives only its exit code."""
+START, END = ">>>>> Start Test Output", ">>>>> End Test Output"
+EXIT_STATUS = ">>>>> Test Exit Code"
+"""Before the status of the test command in a row's own script, as swebench 5 records it."""
+PRO_RESULTS = ">>>>> Parsed Results"
+"""Before the JSON that the parser of a SWE-bench Pro instance wrote."""
 
 Doubt = tuple[str, str]
 """An accepted result that falls short of a proven pass, as (test, what is wrong)."""
 
-_START, _END = ">>>>> Start Test Output", ">>>>> End Test Output"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _SUMMARY = re.compile(r"^(PASSED|FAILED|ERROR|XFAIL|XPASS) +(.+)", re.MULTILINE)
 _ID_WITH_PARAMETERS = re.compile(r"[^\[ ]*\[.*?\](?= - |$)")
@@ -35,6 +40,13 @@ _FAILURES = (
     re.compile(r"^_* \S+\.py:(test_\w+) _*$", re.MULTILINE),
 )
 _CLOSING_LINE = re.compile(r"^Ran \d+ tests? in |\d passed|^=+ tests finished: ", re.MULTILINE)
+# How karma, mocha, jest, TAP, jasmine and OpenLayers' own runner say that some tests ran.
+_SOME_RAN = re.compile(
+    r"(Executed |TOTAL: |Tests: +|^# tests )[1-9]|Test Suites: .{0,200}\b[1-9]\d* total"
+    r"|(?<!\d)[1-9]\d* (passing|specs?, \d+ failure)|': ok$",
+    re.MULTILINE,
+)
+_PARSERS_OF_ROWS = ("swebench_named_log", "pro")
 _REPORTLESS_RUNNERS = ("runtests.py", "bin/test", "unittest")
 
 
@@ -66,9 +78,9 @@ class Results:
 def read_results(suite: "Suite", log: str, xml: str) -> Results:
     """The family's own rule. Raises `GradingError` if the run says nothing of the expected tests."""
     output = log = log.replace("\r\n", "\n").replace("\r", "\n")
-    if _START in log:
+    if START in log:
         # The last end marker, because the code under test may print one of its own.
-        output, finished, _ = log.partition(_START)[2].rpartition(_END)
+        output, finished, _ = log.partition(START)[2].rpartition(END)
         if not finished:
             raise GradingError("the test run did not finish")
     report = Report(xml)
@@ -79,7 +91,10 @@ def read_results(suite: "Suite", log: str, xml: str) -> Results:
     parsed = inside or _statuses(suite, log, report)
     statuses = {spell(name): status for name, status in parsed.items()}
     listed = {spell(name) for group in suite.expected for name in group.names}
-    if listed.isdisjoint(statuses):
+    if suite.fail_only:
+        if not statuses and not _SOME_RAN.search(uncoloured(output)):
+            raise NoResultsError("the test run does not show that any test ran")
+    elif listed.isdisjoint(statuses):
         raise NoResultsError("the test run reported none of the expected tests")
     counts: dict[str, dict[str, int]] = {}
     accepted: dict[str, str] = {}
@@ -93,13 +108,25 @@ def read_results(suite: "Suite", log: str, xml: str) -> Results:
         if len(good) < len(found):
             missed.append(f"{len(found) - len(good)} of {len(found)} {group.label}")
         resolved_upstream &= set(found.values()) <= {*group.accepted, *group.accepted_upstream}
-        if "PASSED" in group.accepted and ABSENT not in group.accepted:
+        if suite.fail_only or ("PASSED" in group.accepted and ABSENT not in group.accepted):
             accepted |= good
     if has_extra_tests and not missed:
         missed.append("the run has other tests than the task lists")
+    if _hides_failure(log, statuses):
+        missed.append("the test command failed, though its output shows no failure")
+        resolved_upstream = False
+    if suite.fail_only and "PASSED" not in statuses.values():  # To such a parser, silence is a pass.
+        accepted = {name: "PASSED" if status == ABSENT else status for name, status in accepted.items()}
     shortfall = f"not as expected: {', '.join(missed)}" if missed else None
     info = {"tests": counts, "raw_reward": float(resolved_upstream)}
     return Results(shortfall, info, frozenset(_doubts(suite, accepted, output, report)))
+
+
+def _hides_failure(log: str, statuses: dict[str, str]) -> bool:
+    # The last status, because the code under test may print one of its own.
+    codes = re.findall(rf"^{EXIT_STATUS}: (\d+)$", log, re.MULTILINE)
+    has_failed = bool(codes) and codes[-1] != "0"
+    return has_failed and bool(statuses) and {"FAILED", "ERROR"}.isdisjoint(statuses.values())
 
 
 def _statuses(suite: "Suite", output: str, report: Report) -> dict[str, str]:
@@ -118,7 +145,21 @@ def _statuses(suite: "Suite", output: str, report: Report) -> dict[str, str]:
     if spaced := {name for name in listed - statuses.keys() if " " in name and "::" in name}:
         whole = _pytest_summary(uncoloured(output), spaced)
         statuses |= {name: whole[name] for name in spaced & whole.keys()}
+    if suite.parser == "swebench_named_log" and not suite.fail_only:
+        statuses |= _cut_ids(listed - statuses.keys(), statuses)
     return statuses
+
+
+def _cut_ids(names: set[str], statuses: dict[str, str]) -> dict[str, str]:
+    """An id that is cut off inside its brackets stands for all that begin so, if they agree."""
+    found = {}
+    for name in names:
+        if name.count("[") > name.count("]"):
+            matches = [status for whole, status in statuses.items() if whole.startswith(name)]
+            if matches:
+                agree = len({status in ("PASSED", "XFAIL") for status in matches}) == 1
+                found[name] = matches[0] if agree else "FAILED"
+    return found
 
 
 def _doubts(suite: "Suite", accepted: dict[str, str], output: str, report: Report) -> Iterator[Doubt]:
@@ -130,9 +171,10 @@ def _doubts(suite: "Suite", accepted: dict[str, str], output: str, report: Repor
     elif suite.parser == "openswe":
         yield from (case for case in report.cases.items() if case[1] != "PASSED" and EXIT_CODE in passed)
     elif suite.reports:
-        yield from (
-            (name, f"report: {found}") for name in passed if (found := report.status(name)) != "PASSED"
-        )
+        look_up = report.status_by_title if suite.parser in _PARSERS_OF_ROWS else report.status
+        yield from ((name, f"report: {found}") for name in passed if (found := look_up(name)) != "PASSED")
+    if suite.fail_only and not _SOME_RAN.search(uncoloured(output)):
+        yield "", "no summary"
     if not report.cases and any(runner in suite.command for runner in _REPORTLESS_RUNNERS):
         if not _CLOSING_LINE.search(output):
             yield "", "no closing line"
@@ -164,7 +206,9 @@ def _pytest_summary(output: str, listed: Container[str]) -> dict[str, str]:
 def _r2e(output: str, listed: Container[str]) -> dict[str, str]:
     """pytest's summary, with names that leave out the file."""
     statuses = {}
-    for line in output.partition("short test summary info")[2].split("\n"):
+    # Only the first summary, as in the recorded results, where tests that run pytest print several.
+    heading = "short test summary info"
+    for line in output.partition(heading)[2].partition(heading)[0].split("\n"):
         if status := next((word for word in ("PASSED", "FAILED", "ERROR") if word in line), None):
             statuses[pytest_id(".".join(line.split("::")[1:]), listed)] = status
     return statuses
@@ -175,4 +219,14 @@ def _openswe(output: str, listed: Container[str]) -> dict[str, str]:
     return {EXIT_CODE: "PASSED" if codes[-1] == "0" else "FAILED"} if codes else {}
 
 
-_OWN = {"pytest_summary": _pytest_summary, "r2e": _r2e, "openswe": _openswe}
+def _pro(output: str, listed: Container[str]) -> dict[str, str]:
+    """The instance's own parser has run already. A name that it gives twice passes if either does."""
+    try:
+        tests = json.loads(output.rpartition(PRO_RESULTS)[2])["tests"]
+        passes_last = sorted(tests, key=lambda test: test["status"] == "PASSED")
+        return {str(test["name"]): str(test["status"]) for test in passes_last}
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return {}
+
+
+_OWN = {"pytest_summary": _pytest_summary, "r2e": _r2e, "openswe": _openswe, "pro": _pro}

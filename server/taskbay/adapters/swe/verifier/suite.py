@@ -5,14 +5,21 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from taskbay.adapters.swe.verifier.results import Doubt, Expected, NoResultsError, Results, read_results
+from taskbay.adapters.swe.verifier.results import (
+    ABSENT,
+    Doubt,
+    Expected,
+    NoResultsError,
+    Results,
+    read_results,
+)
 from taskbay.grading.faults import Fault, GradingError
 from taskbay.grading.patches.attempt import Attempt, Patch, apply
 from taskbay.grading.patches.shell import run_chore, script, source
 from taskbay.grading.patches.steering import Guard
 
 _NEEDS_BUILD = re.compile(
-    r"\.(pyx|pxd|pxi|c|cc|cpp|cxx|cu|h|hh|hpp|hxx|f|f90|pyf|rs)(\.(in|tp|src|templ))?$"
+    r"\.(pyx|pxd|pxi|c|cc|cpp|cxx|cu|h|hh|hpp|hxx|f|f90|g4|pyf|rs)(\.(in|tp|src|templ))?$"
     r"|(^|/)(setup(_package)?\.py|setup\.cfg|pyproject\.toml|meson\.build|CMakeLists\.txt)$",
     re.IGNORECASE,
 )
@@ -51,6 +58,11 @@ class Suite:
     def reference(self) -> Patch | None:
         return Patch(self.gold.encode(), self.gold_reversed) if self.gold else None
 
+    @property
+    def fail_only(self) -> bool:
+        """Whether a test passes unless the run says that it failed."""
+        return all(ABSENT in group.accepted for group in self.expected)
+
     async def shortfall(self, patch: Patch, attempt: Attempt) -> str | None:
         results = await self._run(patch, attempt)
         if not results.resolved or not results.doubts:
@@ -67,7 +79,7 @@ class Suite:
         except GradingError as error:
             if self.gold or not (isinstance(error, NoResultsError) or error.fault is Fault.TIMED_OUT):
                 raise
-            attempt.check_undisturbed(self.test_patch + self.command)
+            attempt.check_undisturbed(self.test_patch + self.prelude + self.command)
             return None  # Hidden tests may well crash or hang until the fix is in. That excuses no doubt.
         if self.gold and not results.resolved:
             raise GradingError("the gold patch does not pass")
@@ -97,7 +109,7 @@ class Suite:
         results = await asyncio.to_thread(read_results, self, log, xml)
         attempt.info.update(results.info)
         if not results.resolved:
-            attempt.check_undisturbed(self.test_patch + self.command)
+            attempt.check_undisturbed(self.test_patch + self.prelude + self.command)
         return results
 
 

@@ -7,6 +7,7 @@ So their packages' `__init__` files are skipped and those clients are stood in f
 import json
 import re
 import sys
+from collections import ChainMap
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -19,8 +20,11 @@ _MEMORY_MB = 4096
 _PACKAGES = ("swebench", "swesmith", "multi_swe_bench")
 _UNUSED = """
     datasets dataclasses_json docker docker.models.containers dotenv ghapi ghapi.all requests tqdm unidiff
-    swebench.harness.test_spec.test_spec
+    swebench.harness.dockerfiles swebench.harness.test_spec.test_spec
 """
+_PARSER_MODULES = ("c", "go", "java", "javascript", "php", "python", "ruby", "rust")
+# swesmith imports these, which swebench 5 no longer has.
+_FORMER_CONSTANTS = {"DOCKER_USER": "root", "DOCKER_WORKDIR": "/testbed", "KEY_INSTANCE_ID": "instance_id"}
 _REGISTRATION = re.compile(r'@Instance\.register\("([^"]*)", "([^"]*)"\)')
 
 
@@ -41,22 +45,33 @@ def _load(name: str) -> Any:
     return import_module(name)
 
 
-def swebench_specs() -> dict[str, Any]:
-    repos = _load("swebench.harness.constants").MAP_REPO_VERSION_TO_SPECS
-    used = ("test_cmd", "install", "build", "eval_commands")
-    return {
-        repo: {version: {key: spec[key] for key in used if key in spec} for version, spec in versions.items()}
-        for repo, versions in repos.items()
-    }
+def _swebench_members(prefix: str) -> dict[str, Any]:
+    """swebench 4 and 5 gather their parsers in different ways, but from the same modules."""
+    modules = [_load(f"swebench.harness.log_parsers.{name}") for name in _PARSER_MODULES]
+    return {name: it for module in modules for name, it in vars(module).items() if name.startswith(prefix)}
 
 
-def swebench_log(log: str, repo: str, instance_id: str, version: str) -> Any:
-    parser = _load("swebench.harness.log_parsers").MAP_REPO_TO_PARSER[repo]
-    return parser(log, SimpleNamespace(repo=repo, instance_id=instance_id, version=version))
+def swebench_parsers() -> list[str]:
+    return list(_swebench_members("parse_log_"))
+
+
+def swebench_named_log(log: str, name: str, **row: str) -> Any:
+    return _swebench_members("parse_log_")[name](log, SimpleNamespace(**row))
+
+
+def swebench_log(log: str, **row: str) -> Any:
+    """For a row that names no parser."""
+    parser = ChainMap(*_swebench_members("MAP_REPO_TO_PARSER").values())[row["repo"]]
+    statuses = parser(log, SimpleNamespace(**row))
+    if parser.__name__ != "parse_log_pytest_v2":
+        return statuses
+    # Such rows list ids cut at their first space, which swebench 5 keeps whole. Failures come last in a log.
+    failures_last = sorted(statuses.items(), key=lambda item: item[1] in ("FAILED", "ERROR"))
+    return {name.partition(" ")[0]: status for name, status in failures_last}
 
 
 def _smith_profiles() -> Any:
-    _load("swebench.harness.constants")
+    vars(_load("swebench.harness.constants")).update(_FORMER_CONSTANTS)
     return _load("swesmith.profiles").registry
 
 

@@ -9,6 +9,8 @@ for conda in /opt/miniconda3 /opt/conda; do
         break
     fi
 done
+# Before the reports are asked for, as it may set the same variables.
+eval "$prelude"
 mkdir -p "$reports" && : >"$reports/started"
 export TASKBAY_REPORT="$reports/pytest.xml"
 # Options in the environment also reach a pytest that is itself under test, so an argument is preferred.
@@ -23,7 +25,6 @@ if [ -n "$node_reports" ]; then
     case "$hook" in *" "*) hook="\"$hook\"" ;; esac
     export NODE_OPTIONS="${NODE_OPTIONS:+$NODE_OPTIONS }--require $hook"
 fi
-eval "$prelude"
 echo '>>>>> Start Test Output'
 (eval "$command")
 status=$?

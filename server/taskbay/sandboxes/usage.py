@@ -36,11 +36,11 @@ def bytes_changed(root: Path, since_ns: int) -> int:
     return total
 
 
-class CpuMeter:
-    """Watches the processes that `belongs` picks, with their descendants."""
+class CpuTotal:
+    """Adds up the samples of some processes' time, so that it never drops."""
 
-    def __init__(self, belongs: Callable[[psutil.Process], bool]) -> None:
-        self._belongs = belongs
+    def __init__(self, sample: Callable[[], CpuUse]) -> None:
+        self._sample = sample
         self._last_sum = 0.0
         self._seconds = 0.0
 
@@ -54,7 +54,15 @@ class CpuMeter:
         self._last_sum = now.seconds
         return CpuUse(self._seconds, now.is_runnable)
 
-    def _sample(self) -> CpuUse:
+
+class CpuMeter(CpuTotal):
+    """Watches the processes that `belongs` picks, with their descendants."""
+
+    def __init__(self, belongs: Callable[[psutil.Process], bool]) -> None:
+        super().__init__(self._measure)
+        self._belongs = belongs
+
+    def _measure(self) -> CpuUse:
         seconds, is_runnable = 0.0, False
         for process in self._processes():
             with suppress(psutil.Error):

@@ -1,0 +1,1 @@
+"""Containers with no daemon: runc or crun over an overlay of unpacked layers."""

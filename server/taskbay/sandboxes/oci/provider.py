@@ -1,0 +1,266 @@
+"""The `oci` provider: what this machine can enforce, images and their set-up, starts and clearing up."""
+
+import os
+import posixpath
+import resource
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import anyio
+from pydantic import ValidationError
+
+from taskbay.model import InfraError
+from taskbay.sandboxes.base import Feature, Progress, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
+from taskbay.sandboxes.files import digest
+from taskbay.sandboxes.folders import RECORD
+from taskbay.sandboxes.images.store import ImageStore, StoredImage
+from taskbay.sandboxes.oci import cgroups, machine, network, programs
+from taskbay.sandboxes.oci.config import Record
+from taskbay.sandboxes.oci.sandbox import OciSandbox
+from taskbay.sandboxes.oci.snapshots import Snapshots
+from taskbay.sandboxes.oci.users import image_user
+
+HOST_FOLDERS = ("/usr", "/bin", "/lib", "/lib64")
+RETRY_SECONDS = 10
+# A sandbox's folder is without its record for only a moment, unless its server was killed just then.
+ABANDONED_SECONDS = 60
+COPY_READABLE = """
+cp -R -d --preserve=mode,timestamps --reflink=auto "$0/." "$1" 2>&1 | grep -v ': Permission denied$'
+chmod 755 "$1"
+"""
+
+
+class OciProvider(Provider):
+    name = "oci"
+    rank = 15
+
+    def __init__(self, tenant: Tenant) -> None:
+        super().__init__(tenant)
+        self._images = ImageStore(tenant)
+        self._trying = anyio.Lock()
+        self._proven: Record | None = None
+        """The record of a trial sandbox that worked, with all that this machine can enforce."""
+        self._fault = ""
+        self._retry_at = 0.0
+
+    @property
+    def features(self) -> list[Feature]:  # type: ignore[override]
+        found: list[Feature] = ["builds", "users"]
+        if not network.lack():
+            found.append("network")
+        if not self._proven or self._proven.has_cgroups:
+            found.append("limits")
+        return found
+
+    @property
+    def root(self) -> Path:
+        return self.tenant.home.resolve() / "sandboxes" / "oci"
+
+    async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:
+        try:
+            proven = await self._prove()
+        except InfraError as error:
+            return str(error)
+        if spec is None:
+            return None
+        if not proven.has_cgroups and (spec.cpus is not None or spec.memory_mb is not None):
+            return (
+                "the oci sandbox cannot limit CPU or memory here, as this user has no cgroup with those "
+                "controllers: run taskbay as root, or under `systemd-run --user --scope -p Delegate=yes`"
+            )
+        return _network_obstacle(spec) or _path_obstacle(spec) or await super().obstacle(spec)
+
+    async def has_image(self, image: str) -> bool:
+        return await self._images.has(image)
+
+    async def image_id(self, image: str) -> str | None:
+        return await self._images.image_id(image)
+
+    async def prepare(self, spec: SandboxSpec, progress: Progress | None = None) -> None:
+        async with self._prepared(spec, progress):
+            pass
+
+    async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
+        async with self._prepared(spec, progress) as image:
+            return await self._start(await self._describe(spec, image))
+
+    async def attach(self, handle: str) -> Sandbox:
+        if not handle.isalnum() or not (sandbox := _recorded(self.root / "live" / handle)):
+            raise SandboxLostError(f"the sandbox {handle} is gone")
+        await sandbox.check_alive()
+        return sandbox
+
+    async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
+        unwanted = []
+        for folder in list(self.root.glob("live/*")):
+            if sandbox := _recorded(folder):
+                if not is_wanted(sandbox.record.server, sandbox.handle):
+                    unwanted.append(sandbox)
+            elif _is_abandoned(folder):
+                await programs.remove(folder)
+        # All die together, as the kernel takes longer to end each than we take to remove it.
+        for sandbox in unwanted:
+            sandbox.holder.kill()
+        for sandbox in unwanted:
+            await sandbox.close()
+        if unwanted:
+            await Snapshots(self.root / "forks").sweep(lambda user: (self.root / "live" / user).exists())
+        return len(unwanted)
+
+    async def clean(self, *, dry_run: bool = False) -> int:
+        return await self._images.clean(dry_run=dry_run)
+
+    async def close(self) -> None:
+        self._images.close()
+
+    async def _prove(self) -> Record:
+        async with self._trying:
+            if not self._proven and time.monotonic() >= self._retry_at:
+                try:
+                    self._proven = await self._try_machine()
+                except InfraError as error:
+                    self._fault, self._retry_at = str(error), time.monotonic() + RETRY_SECONDS
+        if not self._proven:
+            raise InfraError(self._fault)
+        return self._proven
+
+    async def _try_machine(self) -> Record:
+        """Starts a container of the host's own programs, asking for less each time until one works."""
+        if lacks := machine.lacks():
+            raise InfraError(f"the oci sandbox needs {', and '.join(lacks)}")
+        _allow_many_files()
+        plain = Record(
+            server=self.tenant.server,
+            runtime=str(machine.runtime()),
+            layers=(),
+            cgroup_parents=cgroups.parents(),
+            host_folders=tuple(filter(os.path.exists, HOST_FOLDERS)),
+        )
+        limited = plain.model_copy(update={"cpus": 1, "memory_mb": 256})
+        if not programs.is_rootless():
+            # Root needs cgroups in any case: nothing else keeps a container from the machine's devices.
+            trials = [limited.model_copy(update={"disk_mb": 16}), limited]
+        else:
+            trials = [limited] if cgroups.are_writable() else []
+            trials.append(plain.model_copy(update={"has_cgroups": False}))
+        for trial in trials:
+            try:
+                await (await self._start(trial)).close()
+                return trial
+            except InfraError as error:
+                cause = " ".join(str(error).split())
+        raise InfraError(f"the oci sandbox cannot run here ({cause}): it needs {machine.privileges()}")
+
+    @asynccontextmanager
+    async def _prepared(self, spec: SandboxSpec, progress: Progress | None) -> AsyncIterator[StoredImage]:
+        """The spec's image with its set-up, which is not evicted meanwhile."""
+        if obstacle := await self.obstacle(spec):
+            raise InfraError(obstacle)
+        with ExitStack() as stack:
+            image = await self._images.held(stack, partial(self._images.get, spec.image, progress))
+            if programs.is_rootless() and image.layers[0].stat().st_uid != os.geteuid():
+                # Another user's files could be seen through an overlay, but not changed.
+                empty, copy = image.model_copy(update={"layers": ()}), partial(_copy, image.layers[0])
+                image = await self._images.held(stack, partial(self._images.with_layer, empty, "copy", copy))
+            if spec.setup:
+                name = digest("oci", spec.setup, spec.workdir, spec.user, spec.env, spec.setup_network)
+                make = partial(self._set_up, spec, spec.setup, image, progress)
+                image = await self._images.held(stack, partial(self._images.with_layer, image, name, make))
+            yield image
+
+    async def _set_up(
+        self, spec: SandboxSpec, setup: str, image: StoredImage, progress: Progress | None, layer: Path
+    ) -> None:
+        if progress:
+            progress("Setting up the image")
+        changes = {"network": spec.setup_network, "switches_network": False, "disk_mb": None}
+        sandbox = await self._start(await self._describe(spec.model_copy(update=changes), image))
+        try:
+            await sandbox.set_up(setup)
+            await sandbox.keep_changes(layer)
+        finally:
+            await sandbox.close()
+
+    async def _describe(self, spec: SandboxSpec, image: StoredImage) -> Record:
+        proven = await self._prove()
+        return Record(
+            server=self.tenant.server,
+            runtime=proven.runtime,
+            layers=image.layers,
+            entrypoint=image.entrypoint,
+            workdir=posixpath.join(image.workdir, spec.workdir) if spec.workdir else image.workdir,
+            user=image_user(spec.user or image.user, image.layers),
+            env=image.env | spec.env,
+            cpus=spec.cpus,
+            memory_mb=spec.memory_mb,
+            max_processes=spec.max_processes,
+            # With no disk of its own, the limit is kept by whoever watches `written_bytes`.
+            disk_mb=spec.disk_mb if proven.disk_mb else None,
+            public=spec.network == "public",
+            switches_network=spec.switches_network,
+            shares_network=spec.network == "public" and network.lack() is not None,
+            has_cgroups=proven.has_cgroups,
+            cgroup_parents=proven.cgroup_parents,
+        )
+
+    async def _start(self, record: Record) -> OciSandbox:
+        try:
+            # Only we may enter it: sandboxes can leave set-uid files.
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (self.root / "live").mkdir(exist_ok=True)
+        except OSError as error:
+            raise InfraError(f"{self.root} cannot be made: {error.strerror}") from error
+        return await OciSandbox.start(self.root / "live", record)
+
+
+def _network_obstacle(spec: SandboxSpec) -> str | None:
+    is_public = spec.network == "public" or (spec.setup and spec.setup_network == "public")
+    if not (is_public or spec.switches_network) or not (lack := network.lack()):
+        return None
+    if spec.switches_network:
+        return f"the oci sandbox needs {lack} for a network that changes"
+    if network.may_share_hosts():
+        return None
+    return (
+        f"the oci sandbox needs {lack} for a public network. With {network.SHARE_VARIABLE}=1 it uses the "
+        "host's own instead, where it can reach whatever listens on the host's loopback"
+    )
+
+
+def _path_obstacle(spec: SandboxSpec) -> str | None:
+    if not isinstance(image := spec.image, str):
+        return None
+    if os.path.isabs(image) and not os.path.exists(image):
+        return f"the image {image} does not exist"
+    shells = [os.path.join(image, shell) for shell in ("bin/sh", "usr/bin/sh")]
+    if os.path.isdir(image) and not any(map(os.path.lexists, shells)):
+        return f"the folder {image} is not a root file system, as it has no /bin/sh: try --sandbox local"
+    return None
+
+
+async def _copy(folder: Path, layer: Path) -> None:
+    _, faults = await programs.call(["/bin/sh", "-c", COPY_READABLE, folder, layer])
+    if faults:
+        raise InfraError(f"the image {folder} cannot be copied: {faults[:500]}")
+
+
+def _recorded(folder: Path) -> OciSandbox | None:
+    try:
+        return OciSandbox(folder, Record.model_validate_json((folder / RECORD).read_bytes()))
+    except (OSError, ValidationError):
+        return None
+
+
+def _is_abandoned(folder: Path) -> bool:
+    with suppress(OSError):
+        return not (folder / RECORD).exists() and time.time() - folder.stat().st_mtime > ABANDONED_SECONDS
+    return False
+
+
+def _allow_many_files() -> None:
+    """Each channel takes two, and the usual soft limit is 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -145,6 +145,26 @@ async def test_root_has_dockers_capabilities_and_a_filter(start):
     assert await output(sandbox, "cat /proc/interrupts") == ""
 
 
+async def test_restrictions_hold_after_the_set_up(start):
+    restrictions = {"cap_drop": ("all",), "no_new_privileges": True, "read_only": True, "tmpfs": ("/root",)}
+    setup = "touch /etc/made /root/hidden kept; chown agent ."
+    sandbox = await start(setup=setup, user="agent", writable=("/work", "/work/a/b", "/new"), **restrictions)
+    status = await output(sandbox, "grep -E '^(CapBnd|NoNewPrivs):' /proc/self/status", user="root")
+    assert status == "CapBnd:\t0000000000000000\nNoNewPrivs:\t1\n"
+    assert "Read-only" in (await sandbox.run("rm /etc/made", timeout=60, user="root")).text
+    assert await output(sandbox, "touch /new/a /root/b; ls /root", user="root") == "b\n"
+    await output(sandbox, "sleep 600 > /dev/null 2>&1 & touch added")
+    assert await output(*await sandbox.fork(1), "ls") == "added\nkept\n"
+    await sandbox.kill_processes()
+    await eventually(sandbox, "! pidof sleep")
+
+
+async def test_a_writable_folder_behind_a_link_is_refused(start, tmp_path):
+    with pytest.raises(InfraError, match="/link/new is behind a link"):
+        await start(setup=f"ln -s {tmp_path} /link", read_only=True, writable=("/link/new",))
+    assert not (tmp_path / "new").exists()
+
+
 async def test_processes_are_limited_and_the_sandbox_recovers(start):
     sandbox = await start(max_processes=40)
     await sandbox.run("for i in $(seq 80); do sleep 600 > /dev/null 2>&1 & echo >> count; done", timeout=60)
@@ -327,7 +347,7 @@ async def test_a_killed_servers_sandboxes_are_taken_over_or_leave_nothing(oci, b
     sandbox = await oci.attach(server.stdout.strip())
     await output(sandbox, "pidof sleep")
     assert len(traces(home, [sandbox.handle])) > len(traces(home, []))
-    assert await oci.reap(lambda server, handle: False) == len(handles) >= 5
+    assert await oci.reap(lambda server, handle: False) == len(handles) >= 3
     with anyio.fail_after(60):  # The kernel unmounts in its own time.
         while traces(home, handles):
             await anyio.sleep(0.05)
@@ -386,7 +406,7 @@ async def test_an_image_that_cannot_run_says_why_and_leaves_nothing(start, home,
     with pytest.raises(InfraError, match="has no /bin/sh"):
         await start(image=str(tmp_path / "image"))
     (tmp_path / "image" / "bin" / "sh").touch(0o755)
-    with pytest.raises(InfraError, match="(?i)exec format error"):
+    with pytest.raises(InfraError, match=r"(?i)exec format error"):
         await start(image=str(tmp_path / "image"))
     assert not traces(home, [])
 

@@ -3,7 +3,7 @@
 import errno
 import math
 import os
-import resource
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,9 @@ from taskbay.model import Frozen
 from taskbay.sandboxes.channel import script
 from taskbay.sandboxes.oci import cgroups
 from taskbay.sandboxes.oci.users import User
+
+if sys.platform != "win32":
+    import resource
 
 HOSTNAME = "sandbox"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -60,6 +63,11 @@ class Record(Frozen):
     max_processes: int = 4096
     disk_mb: int | None = None
     """The size of its own disk. With None it writes to the state folder's."""
+    cap_drop: tuple[str, ...] = ()
+    no_new_privileges: bool = False
+    writable: tuple[str, ...] | None = None
+    """The only folders that can be written to, none within another. None is all."""
+    tmpfs: tuple[str, ...] = ()
     public: bool = False
     switches_network: bool = False
     shares_network: bool = False
@@ -68,6 +76,13 @@ class Record(Frozen):
     cgroup_parents: tuple[Path, ...] = ()
     host_folders: tuple[str, ...] = ()
     """Shown read-only. Only the trial of a machine has any, as it has no image."""
+
+    @property
+    def capabilities(self) -> list[str]:
+        dropped = set(self.cap_drop)
+        if self.public or self.switches_network:
+            dropped.add("NET_RAW")  # A packet made by hand could name the host's loopback.
+        return [f"CAP_{name}" for name in CAPABILITIES if dropped.isdisjoint((name, "ALL"))]
 
 
 def container_config(record: Record, folder: Path) -> dict[str, Any]:
@@ -90,7 +105,7 @@ def container_config(record: Record, folder: Path) -> dict[str, Any]:
     init = ["/bin/sh", "-c", script(Path(__file__).with_name("init.sh"))]
     return {
         "ociVersion": "1.0.2",
-        "root": {"path": "root"},
+        "root": {"path": "root", "readonly": record.writable is not None},
         "hostname": HOSTNAME,
         "process": process_config(record, record.user, init),
         "mounts": _mounts(record, folder),
@@ -103,11 +118,7 @@ def container_name(folder: Path) -> str:
 
 
 def process_config(record: Record, user: User, arguments: list[str]) -> dict[str, Any]:
-    capabilities = [f"CAP_{name}" for name in CAPABILITIES]
-    if record.public or record.switches_network:
-        # A packet made by hand could name the host's loopback.
-        capabilities.remove("CAP_NET_RAW")
-    held = capabilities if user.uid == 0 else []
+    held = record.capabilities if user.uid == 0 else []
     env = {"PATH": DEFAULT_PATH, "HOSTNAME": HOSTNAME, "HOME": user.home} | record.env
     limits = [_rlimit("NOFILE", 2**20), _rlimit("CORE", 0)]
     if not record.has_cgroups:
@@ -118,7 +129,8 @@ def process_config(record: Record, user: User, arguments: list[str]) -> dict[str
         "cwd": "/",
         "env": [f"{name}={value}" for name, value in env.items()],
         "user": {"uid": user.uid, "gid": user.gid, "additionalGids": user.groups, "umask": 0o022},
-        "capabilities": {"bounding": capabilities, "effective": held, "permitted": held},
+        "capabilities": {"bounding": record.capabilities, "effective": held, "permitted": held},
+        "noNewPrivileges": record.no_new_privileges,
         "rlimits": limits,
     }
 
@@ -160,6 +172,8 @@ def _mounts(record: Record, folder: Path) -> list[dict[str, Any]]:
     # Java, Go and others size themselves by the limits that they read there.
     if record.has_cgroups:
         table.append(("/sys/fs/cgroup", "cgroup", "cgroup", "ro,nosuid,noexec,nodev"))
+    table += [(path, "bind", f"{folder}/root{path}", "bind,rw") for path in record.writable or ()]
+    table += [(path, "tmpfs", "tmpfs", "nosuid,nodev,mode=1777") for path in sorted(record.tmpfs)]
     table += [(path, "bind", path, "rbind,ro") for path in record.host_folders]
     return [
         {"destination": place, "type": kind, "source": source, "options": options.split(",")}

@@ -1,17 +1,20 @@
 """A disk of a sandbox's own: ext4 in a sparse file, on a loop device that goes with its last user."""
 
 import errno
-import fcntl
 import io
 import os
 import stat
 import struct
 import subprocess
+import sys
 import tempfile
 from functools import lru_cache
 from pathlib import Path
 
 from taskbay.sandboxes.oci.programs import find_program
+
+if sys.platform != "win32":
+    import fcntl
 
 BLOCK_BYTES = 4096
 # With no journal and no spare superblocks, an empty disk is a few blocks whatever its size.

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import anyio
 
-from taskbay.model import InfraError
+from taskbay.model import InfraError, as_text
 from taskbay.sandboxes.channel import PipeStream
 from taskbay.sandboxes.folders import signal_reset
 
@@ -59,7 +59,7 @@ async def read_output(process: subprocess.Popen[bytes], until: str | None = None
             output = (output + data)[:MAX_MESSAGE_BYTES]
             if until and until.encode() in output:
                 break
-    return output.decode(errors="replace").strip()
+    return as_text(output).strip()
 
 
 async def wait_for(process: subprocess.Popen[bytes]) -> int:

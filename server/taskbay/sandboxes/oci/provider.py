@@ -2,18 +2,26 @@
 
 import os
 import posixpath
-import resource
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import anyio
 from pydantic import ValidationError
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.base import Feature, Progress, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
+from taskbay.sandboxes.base import (
+    Build,
+    Feature,
+    Progress,
+    Provider,
+    Sandbox,
+    SandboxLostError,
+    SandboxSpec,
+    Tenant,
+)
 from taskbay.sandboxes.files import digest
 from taskbay.sandboxes.folders import RECORD
 from taskbay.sandboxes.images.store import ImageStore, StoredImage
@@ -36,6 +44,7 @@ chmod 755 "$1"
 class OciProvider(Provider):
     name = "oci"
     rank = 15
+    is_fast = True
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
@@ -48,7 +57,7 @@ class OciProvider(Provider):
 
     @property
     def features(self) -> list[Feature]:  # type: ignore[override]
-        found: list[Feature] = ["builds", "users"]
+        found: list[Feature] = ["builds", "users", "restrictions", "forks"]
         if not network.lack():
             found.append("network")
         if not self._proven or self._proven.has_cgroups:
@@ -71,7 +80,8 @@ class OciProvider(Provider):
                 "the oci sandbox cannot limit CPU or memory here, as this user has no cgroup with those "
                 "controllers: run taskbay as root, or under `systemd-run --user --scope -p Delegate=yes`"
             )
-        return _network_obstacle(spec) or _path_obstacle(spec) or await super().obstacle(spec)
+        obstacle = _network_obstacle(spec) or await self._image_obstacle(spec.image)
+        return obstacle or await super().obstacle(spec)
 
     async def has_image(self, image: str) -> bool:
         return await self._images.has(image)
@@ -110,11 +120,21 @@ class OciProvider(Provider):
             await Snapshots(self.root / "forks").sweep(lambda user: (self.root / "live" / user).exists())
         return len(unwanted)
 
+    async def trim_cache(self, max_bytes: int) -> None:
+        await self._images.trim(max_bytes)
+
     async def clean(self, *, dry_run: bool = False) -> int:
         return await self._images.clean(dry_run=dry_run)
 
     async def close(self) -> None:
         self._images.close()
+
+    async def _image_obstacle(self, image: str | Build) -> str | None:
+        if isinstance(image, Build) or not os.path.isdir(image):
+            return await self._images.obstacle(image)
+        if any(os.path.lexists(os.path.join(image, shell)) for shell in ("bin/sh", "usr/bin/sh")):
+            return None
+        return f"the folder {image} is not a root file system, as it has no /bin/sh: try --sandbox local"
 
     async def _prove(self) -> Record:
         async with self._trying:
@@ -131,7 +151,7 @@ class OciProvider(Provider):
         """Starts a container of the host's own programs, asking for less each time until one works."""
         if lacks := machine.lacks():
             raise InfraError(f"the oci sandbox needs {', and '.join(lacks)}")
-        _allow_many_files()
+        machine.allow_many_files()
         plain = Record(
             server=self.tenant.server,
             runtime=str(machine.runtime()),
@@ -176,8 +196,10 @@ class OciProvider(Provider):
     ) -> None:
         if progress:
             progress("Setting up the image")
-        changes = {"network": spec.setup_network, "switches_network": False, "disk_mb": None}
-        sandbox = await self._start(await self._describe(spec.model_copy(update=changes), image))
+        # With no restrictions, and no disk of its own.
+        kept = spec.model_dump(include={"workdir", "user", "env", "cpus", "memory_mb", "max_processes"})
+        bare = SandboxSpec(image=spec.image, network=spec.setup_network, **kept)
+        sandbox = await self._start(await self._describe(bare, image))
         try:
             await sandbox.set_up(setup)
             await sandbox.keep_changes(layer)
@@ -199,6 +221,10 @@ class OciProvider(Provider):
             max_processes=spec.max_processes,
             # With no disk of its own, the limit is kept by whoever watches `written_bytes`.
             disk_mb=spec.disk_mb if proven.disk_mb else None,
+            cap_drop=tuple(name.upper().removeprefix("CAP_") for name in spec.cap_drop),
+            no_new_privileges=spec.no_new_privileges,
+            writable=_outermost(spec.writable) if spec.read_only else None,
+            tmpfs=spec.tmpfs,
             public=spec.network == "public",
             switches_network=spec.switches_network,
             shares_network=spec.network == "public" and network.lack() is not None,
@@ -230,15 +256,9 @@ def _network_obstacle(spec: SandboxSpec) -> str | None:
     )
 
 
-def _path_obstacle(spec: SandboxSpec) -> str | None:
-    if not isinstance(image := spec.image, str):
-        return None
-    if os.path.isabs(image) and not os.path.exists(image):
-        return f"the image {image} does not exist"
-    shells = [os.path.join(image, shell) for shell in ("bin/sh", "usr/bin/sh")]
-    if os.path.isdir(image) and not any(map(os.path.lexists, shells)):
-        return f"the folder {image} is not a root file system, as it has no /bin/sh: try --sandbox local"
-    return None
+def _outermost(folders: tuple[str, ...]) -> tuple[str, ...]:
+    paths = {PurePosixPath(posixpath.normpath("/" + folder.lstrip("/"))) for folder in folders}
+    return tuple(sorted(str(path) for path in paths if paths.isdisjoint(path.parents)))
 
 
 async def _copy(folder: Path, layer: Path) -> None:
@@ -258,9 +278,3 @@ def _is_abandoned(folder: Path) -> bool:
     with suppress(OSError):
         return not (folder / RECORD).exists() and time.time() - folder.stat().st_mtime > ABANDONED_SECONDS
     return False
-
-
-def _allow_many_files() -> None:
-    """Each channel takes two, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -110,6 +110,9 @@ class OciSandbox(ShellSandbox):
             (etc / name).write_bytes(content)
             (etc / name).chmod(0o644)
         pipes.make_pipes(self.folder)
+        if any("\n" in path for path in self.record.writable or ()):
+            raise InfraError("a writable folder's name cannot hold a line break")
+        (self.folder / "writable").write_text("".join(f"{path}\n" for path in self.record.writable or ()))
         (self.folder / "config.json").write_text(json.dumps(container_config(self.record, self.folder)))
         layers = [*self.record.layers, etc.parent, *map(self._snapshots.layer, self.record.inherited)]
         # Short names, as all must fit one page.
@@ -152,6 +155,11 @@ class OciSandbox(ShellSandbox):
             except SandboxFileError:
                 databases.append(b"")
         return find_user(user, *databases)
+
+    async def kill_processes(self) -> None:
+        if "CAP_KILL" not in self.record.capabilities:  # Root could then kill only its own.
+            await self.run("kill -9 -1", timeout=ANSWER_SECONDS, cwd="/")
+        await super().kill_processes()
 
     async def restart(self) -> None:
         if await self._was_killed_from_outside():

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from taskbay.model import Frozen, InfraError
+from taskbay.model import Frozen, InfraError, as_text
+from taskbay.sandboxes.images import overlay
 
 MAX_DATABASE_BYTES = 2**20
 
@@ -45,20 +46,15 @@ def image_user(user: str, layers: Sequence[Path]) -> User:
 
 def _database(layers: Sequence[Path], name: str) -> bytes:
     """The topmost layer's. No link is followed, as it would lead to the host's files."""
-    for layer in reversed(layers):
-        path = layer / "etc" / name
-        if path.parent.is_symlink() or path.is_symlink():
-            break
-        if path.is_file():
+    for path in overlay.find(layers[::-1], ("etc", name))[:1]:
+        if path.is_file() and not path.is_symlink():
             with path.open("rb") as file:
                 return file.read(MAX_DATABASE_BYTES)
-        if path.exists():  # A whiteout.
-            break
     return b""
 
 
 def _rows(database: bytes, fields: int) -> list[list[str]]:
-    rows = [line.strip().split(":") for line in database.decode(errors="replace").split("\n")]
+    rows = [line.strip().split(":") for line in as_text(database).split("\n")]
     return [row for row in rows if len(row) >= fields and _is_id(row[2])]
 
 

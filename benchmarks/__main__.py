@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.measure import Row
 
-NAMES = ("bash", "edit", "queries", "clients", "grading", "trials", "starts", "catalog", "memory")
+NAMES = ("bash", "edit", "queries", "clients", "grading", "trials", "starts", "catalog", "memory", "images")
 
 
 def main() -> int:

@@ -26,6 +26,7 @@ COMMANDS = {
     "show": "lookup",
     "grade": "batches",
     "check": "batches",
+    "pull": "pull",
     "run": "run",
     "report": "report",
     "export": "batches",

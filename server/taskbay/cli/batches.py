@@ -11,6 +11,7 @@ from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
 from taskbay.cli.output import Tally, emit, note, outcome_line, progress, reward_text
 from taskbay.model import InputError
 from taskbay.runs.batches import Soundness, check_task, export_task, grade_answers, map_in_order
+from taskbay.runs.images import prefetching
 
 
 async def grade(
@@ -92,7 +93,12 @@ async def check(
                     print(result.task, file=listing)
                 advance(f"{failed} failed")
 
-            await map_in_order(lambda ref: check_task(bay, ref, repeat, save_logs), refs, concurrency, show)
+            async def check_one(ref: str) -> Soundness:
+                async with images.playing(ref):
+                    return await check_task(bay, ref, repeat, save_logs)
+
+            async with prefetching(bay, refs, concurrency, sources.max_cache_bytes) as images:
+                await map_in_order(check_one, refs, concurrency, show)
     note(f"{len(refs) - failed} of {len(refs)} sound" + (f"; {unloaded} failed to load" if unloaded else ""))
     return int(failed + unloaded > 0)
 

@@ -2,16 +2,19 @@
 
 import json
 import logging
+import re
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import ByteSize, TypeAdapter
 from typer import Argument, Option
 
 from taskbay.bay import Bay
 from taskbay.model import InputError
+from taskbay.runs.images import trimming
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +43,34 @@ class Sources:
         Option(metavar="NAME", help="auto, docker, bubblewrap, ray, local (no isolation) or a plug-in."),
     ] = None
     image: Annotated[list[str] | None, Option(metavar="REF=IMAGE", help="Replace a task's image.")] = None
+    cache_size: Annotated[
+        str | None,
+        Option(
+            metavar="SIZE",
+            envvar="TASKBAY_CACHE_SIZE",
+            help="Evict fetched and built images past this, such as 200GB. Default: $TASKBAY_CACHE_SIZE.",
+            show_envvar=False,
+        ),
+    ] = None
+
+    @property
+    def max_cache_bytes(self) -> int | None:
+        if self.cache_size is None:
+            return None
+        with suppress(ValueError, OverflowError):
+            size = TypeAdapter(ByteSize).validate_python(self.cache_size)
+            # A bare 200 would be bytes, and evict everything.
+            if re.fullmatch(r"0|\d+(\.\d+)? ?[a-zA-Z]+", self.cache_size):
+                return int(size)
+        raise InputError(
+            f"--cache-size or TASKBAY_CACHE_SIZE takes a size such as 200GB, not {self.cache_size!r}"
+        )
 
     @asynccontextmanager
     async def open(self, *, failures_shown: int | None = 5, **settings: Any) -> AsyncIterator[Bay]:
         """Rows that failed to load are told on stderr: so many of each task set, or all for None."""
         options = _nested(pairs(self.option, "--option", "KEY=VALUE"))
+        max_cache_bytes = self.max_cache_bytes
         async with Bay.open(
             *self.sources or (),
             format=self.format,
@@ -61,7 +87,8 @@ class Sources:
                     log.warning("not loaded: %s%s: %s", failure.file, row, failure.cause)
                 if more := len(source.failures) - len(shown):
                     log.warning("and %d more; `taskbay tasks` lists all", more)
-            yield bay
+            async with trimming(bay, max_cache_bytes):
+                yield bay
 
 
 @dataclass(frozen=True)

@@ -203,10 +203,17 @@ async def run(
         player = program.open(bay, served.model) if by_program else served.open()
         place = "" if by_program else served.url
         async with player as agent, open_run(bay, agent, flags, name=name, place=place, fresh=fresh) as job:
-            return await _play(job, slots, concurrency, retry_unscored, as_json)
+            return await _play(job, slots, concurrency, retry_unscored, as_json, sources.max_cache_bytes)
 
 
-async def _play(job: Run, slots: list[Slot], concurrency: int, retry_unscored: bool, as_json: bool) -> int:
+async def _play(
+    job: Run,
+    slots: list[Slot],
+    concurrency: int,
+    retry_unscored: bool,
+    as_json: bool,
+    max_cache_bytes: int | None,
+) -> int:
     if job.set_aside:
         note(f"the earlier results are kept as {job.set_aside}")
     kept = job.kept(slots, retry_unscored)
@@ -230,7 +237,7 @@ async def _play(job: Run, slots: list[Slot], concurrency: int, retry_unscored: b
 
             for episode in kept.values():
                 show(episode)
-            await job.play([slot for slot in slots if slot not in kept], concurrency, show)
+            await job.play([slot for slot in slots if slot not in kept], concurrency, show, max_cache_bytes)
     finally:
         with anyio.CancelScope(shield=True):
             results = await job.bay.run_results(job.name)

@@ -76,3 +76,8 @@ def is_held(path: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def tells_of_full_disk(error: Exception) -> bool:
+    """By its words, which are all that an engine or another program passes on."""
+    return any(words in str(error).lower() for words in ("no space left on device", "disk quota exceeded"))

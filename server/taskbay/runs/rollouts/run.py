@@ -19,6 +19,7 @@ from taskbay.episodes.views import EpisodeSummary, EpisodeView
 from taskbay.grading.faults import Fault
 from taskbay.model import InputError, JsonObject, NotFoundError, describe
 from taskbay.runs.batches import map_in_order
+from taskbay.runs.images import prefetching
 from taskbay.runs.reports.summary import has_outcome, standing
 from taskbay.runs.rollouts.settings import Protocol, Settings
 
@@ -93,21 +94,30 @@ class Run:
             return {slot: episode for slot, episode in found.items() if episode.reward is not None}
         return {slot: episode for slot, episode in found.items() if has_outcome(episode)}
 
-    async def play(self, slots: list[Slot], concurrency: int, emit: Callable[[EpisodeSummary], None]) -> None:
+    async def play(
+        self,
+        slots: list[Slot],
+        concurrency: int,
+        emit: Callable[[EpisodeSummary], None],
+        max_cache_bytes: int | None = None,
+    ) -> None:
         """Emits the outcomes as they come. It stops at the agent's obstacle."""
 
         async def fill(slot: Slot) -> None:
             task, _ = slot
             key = (await self.bay.key_digests([task])).get(task)
-            episode = await self._finish_earlier(slot) or await self._play_anew(slot)
-            # Only now has the image been pulled.
-            images = await _image_ids(self.bay, [task])
-            graded_by = json.dumps({"key": key, "image": images.get(task)})
-            await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
-            emit(episode)
+            async with prefetcher.playing(task):
+                episode = await self._finish_earlier(slot) or await self._play_anew(slot)
+                # Only now has the image been pulled.
+                images = await _image_ids(self.bay, [task])
+                graded_by = json.dumps({"key": key, "image": images.get(task)})
+                await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
+                emit(episode)
 
         until_obstacle = takewhile(lambda _: not self.agent.obstacle, slots)
-        await map_in_order(fill, until_obstacle, concurrency, lambda _: None)
+        tasks = [task for task, _ in slots]
+        async with prefetching(self.bay, tasks, concurrency, max_cache_bytes) as prefetcher:
+            await map_in_order(fill, until_obstacle, concurrency, lambda _: None)
 
     async def _finish_earlier(self, slot: Slot) -> EpisodeSummary | None:
         """Work that was submitted is graded, and never done again."""

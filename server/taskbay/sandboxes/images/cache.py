@@ -151,7 +151,10 @@ class Cache:
                 yield
 
     async def evict(self, excess: Callable[[int], float], *, dry_run: bool = False) -> int:
-        """Removes `excess(bytes stored)` bytes if it can, least recently used first. Counts the images."""
+        """Removes `excess(bytes stored)` bytes if it can, least recently used first.
+
+        It counts the images, and as one more any layers that were no image's.
+        """
         if not self.folder.exists():
             return 0
         count = await anyio.to_thread.run_sync(self._evict, excess, dry_run)
@@ -182,6 +185,7 @@ class Cache:
             by_age = sorted(self.folder.glob("records/*"), key=lambda record: record.stat().st_mtime_ns)
             records = {record: _layers_named([record]) for record in by_age}
             users = Counter(layer for layers in (in_use, *records.values()) for layer in layers)
+            has_orphans = any(not users[layer] for layer in sizes)
             evicted = []
             for record, layers in records.items():
                 if sum(size for layer, size in sizes.items() if not users[layer]) >= wanted:
@@ -191,7 +195,7 @@ class Cache:
                     users.subtract(layers)
             if not dry_run:
                 self._discard(evicted, [layer for layer in sizes if not users[layer]])
-        return len(evicted)
+        return len(evicted) + int(has_orphans)
 
     def _discard(self, records: list[Path], layers: list[Path]) -> None:
         for record in records:

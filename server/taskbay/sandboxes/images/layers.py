@@ -14,7 +14,7 @@ from taskbay.sandboxes.files import digest
 from taskbay.sandboxes.images.cache import Cache
 from taskbay.sandboxes.images.image import PackedImage, PackedLayer, StoredImage
 from taskbay.sandboxes.images.owners import run_module
-from taskbay.sandboxes.images.room import with_room
+from taskbay.sandboxes.images.room import with_evictions
 
 PROGRESS_SECONDS = 1
 
@@ -56,8 +56,8 @@ class Unpacking:
             for layer, places in layers:
                 async with cache.turn(f"layer {layer.key}"):
                     attempt = partial(self._unpack, layer, places, stack)
-                    folder = places.stored() or await with_room(
-                        cache, attempt, needed=layer.size, own=own, progress=self._progress
+                    folder = places.stored() or await with_evictions(
+                        cache, attempt, needed=layer.size, own=own
                     )
                 # An overlay takes no folder twice, and the upper of the two hides all of the lower.
                 stack = [*(lower for lower in stack if lower != folder), folder]

@@ -11,6 +11,7 @@ import anyio.to_thread
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Progress
+from taskbay.sandboxes.files import tells_of_full_disk
 from taskbay.sandboxes.images.cache import Cache
 
 ResultT = TypeVar("ResultT")
@@ -20,52 +21,64 @@ POLL_SECONDS = 0.25
 
 
 class NoRoomError(InfraError):
-    """Evicting and waiting did not help."""
+    def __init__(self, message: str, in_use: set[Path]) -> None:
+        super().__init__(message)
+        self.in_use = in_use
+        """Layers that others keep from eviction."""
 
 
-async def with_room(
-    cache: Cache,
-    attempt: Callable[[int], Awaitable[ResultT]],
-    *,
-    needed: int = 0,
-    own: Collection[Path] = (),
-    progress: Progress | None = None,
+async def with_evictions(
+    cache: Cache, attempt: Callable[[int], Awaitable[ResultT]], *, needed: int = 0, own: Collection[Path] = ()
 ) -> ResultT:
     """Calls `attempt` until it does not run out of disk. It is told how many bytes to leave for sandboxes.
 
     `needed` is the least that it will write, and `own` are the layers that the caller itself keeps in use.
     """
     spare = min(shutil.disk_usage(cache.create()).total // 10, MAX_SPARE_BYTES)
-    deadline = time.monotonic() + WAIT_SECONDS
     await _free(cache, needed + spare)
     while True:
-        free = _free_bytes(cache)
+        free = shutil.disk_usage(cache.folder).free
         try:
             return await attempt(spare)
         except (OSError, InfraError) as error:
-            if isinstance(error, NoRoomError) or "no space left on device" not in str(error).lower():
+            if not tells_of_full_disk(error):
                 raise
-            cause = error
-        while True:
             others = await anyio.to_thread.run_sync(cache.layers_in_use) - set(own)
-            await _free(cache, 2 * max(free, spare))
-            if _free_bytes(cache) > free + spare // 10 + 2**16:
-                break
-            if spare and not others:  # No one is left to spare room for.
-                spare = 0
-                break
-            if not others or time.monotonic() > deadline:
-                raise NoRoomError(f"{cause} (no image in {cache.folder} can be evicted)") from cause
-            if progress:
-                progress("The disk is full: waiting for images that are in use")
-                progress = None
-            await anyio.sleep(POLL_SECONDS)
+            if await _free(cache, 2 * max(free, spare)):
+                continue
+            if others or not spare:
+                raise NoRoomError(f"{error} (no image in {cache.folder} can be evicted)", others) from error
+            spare = 0  # There is no sandbox to leave room for.
 
 
-def _free_bytes(cache: Cache) -> int:
-    return shutil.disk_usage(cache.folder).free
+async def with_waits(
+    cache: Cache, attempt: Callable[[], Awaitable[ResultT]], progress: Progress | None = None
+) -> ResultT:
+    """After a `NoRoomError`, tries again whenever another image has gone out of use.
+
+    A fetch holds no layers while it waits, and waiters go one at a time, or two could block each other.
+    """
+    try:
+        return await attempt()
+    except NoRoomError as error:
+        failure = error
+    deadline = time.monotonic() + WAIT_SECONDS
+    if failure.in_use:
+        if progress:
+            progress("The disk is full: waiting for images that are in use")
+        async with cache.turn("room"):
+            while failure.in_use and time.monotonic() < deadline:
+                if failure.in_use <= await anyio.to_thread.run_sync(cache.layers_in_use):
+                    await anyio.sleep(POLL_SECONDS)
+                    continue
+                try:
+                    return await attempt()
+                except NoRoomError as error:
+                    failure = error
+    raise failure
 
 
-async def _free(cache: Cache, wanted: int) -> None:
-    if (lacking := wanted - _free_bytes(cache)) > 0:
-        await cache.evict(lambda stored: lacking)
+async def _free(cache: Cache, wanted: int) -> bool:
+    """Whether anything was evicted."""
+    lacking = wanted - shutil.disk_usage(cache.folder).free
+    return lacking > 0 and await cache.evict(lambda stored: lacking) > 0

@@ -22,7 +22,7 @@ from taskbay.sandboxes.images.archive import open_archive
 from taskbay.sandboxes.images.cache import Cache, ImageEvictedError
 from taskbay.sandboxes.images.image import StoredImage
 from taskbay.sandboxes.images.layers import Unpacking
-from taskbay.sandboxes.images.room import with_room
+from taskbay.sandboxes.images.room import with_evictions, with_waits
 
 __all__ = ["ImageStore", "StoredImage"]
 
@@ -67,8 +67,9 @@ class ImageStore:
                 return StoredImage(id=await self._path_version(image), layers=(Path(image).resolve(),))
             name = await self._name(image)
             if not (stored := self._named(name)):
+                fetch = partial(self._fetch, image, name, progress or _ignore)
                 async with self._cache.turn(name):
-                    stored = self._named(name) or await self._fetch(image, name, progress or _ignore)
+                    stored = self._named(name) or await with_waits(self._cache, fetch, progress)
         except OSError as error:
             raise InfraError(f"the image {_label(image)} cannot be stored: {error}") from error
         self._cache.touch(stored)
@@ -114,7 +115,9 @@ class ImageStore:
                     async with cache.turn(key):
                         if not cache.read(cache.record(key)):
                             async with cache.draft(result.layers) as draft:
-                                await with_room(cache, attempt, own=result.layers)
+                                await with_waits(
+                                    cache, partial(with_evictions, cache, attempt, own=result.layers)
+                                )
                                 cache.add_image(result, draft)
         except OSError as error:
             raise InfraError(f"a layer cannot be added to the image: {error}") from error
@@ -125,7 +128,8 @@ class ImageStore:
     async def with_room_to_copy(self, image: StoredImage, copy: Callable[[], Awaitable[ResultT]]) -> ResultT:
         """Calls `copy`, which writes all of the image's files again, once the disk can take them."""
         needed = max(self._cache.size(image.layers[:-1]), self._cache.size(image.layers[-1:]))
-        return await with_room(self._cache, lambda spare: copy(), needed=needed, own=image.layers)
+        attempt = partial(with_evictions, self._cache, lambda spare: copy(), needed=needed, own=image.layers)
+        return await with_waits(self._cache, attempt)
 
     async def has(self, image: str | Build) -> bool:
         """Whether `get` would need no download and no build."""
@@ -250,7 +254,7 @@ class ImageStore:
                     archive.unlink(missing_ok=True)
                     raise
 
-            await with_room(self._cache, attempt)
+            await with_evictions(self._cache, attempt)
             async with open_archive(archive) as packed:
                 return await unpacking.store(packed)
 

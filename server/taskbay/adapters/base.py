@@ -122,6 +122,12 @@ class Adapter(ABC, Generic[KeyT]):
     """Facets in display order, the main one first, each with its values if those have an order."""
     grades_against_reference: ClassVar[bool] = False
     """Whether `grade` runs the reference itself each time, so that a 0 needs no control run."""
+    needed_fields: ClassVar[Sequence[str]] = ()
+    """The fields that a row must have. With them, an error can name the option that would load a file."""
+    secret_fields: ClassVar[Sequence[str]] = ()
+    """The fields that go into the `Key`, the main one first. `fields` moves no such column by accident."""
+    is_fallback: ClassVar[bool] = False
+    """Whether its rows are so plain that any other format which detects them goes first."""
 
     def __init__(self, source: Source, options: Any) -> None:
         self.source = source

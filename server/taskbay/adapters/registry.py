@@ -3,8 +3,9 @@
 import inspect
 import logging
 import pkgutil
+import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
@@ -12,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from taskbay.adapters.base import Adapter
-from taskbay.adapters.rows import ROW_SUFFIXES, Row, read_rows, reading
+from taskbay.adapters.fields import columns_of, guess_columns
+from taskbay.adapters.rows import CSV_SUFFIXES, ROW_SUFFIXES, Row, peek_rows, read_rows, reading
 from taskbay.model import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -77,16 +79,24 @@ def _checked(adapter: object, name: str) -> AdapterType:
     return adapter
 
 
-def detect(path: Path) -> AdapterType:
+def detect(path: Path, options: Collection[str] = ()) -> AdapterType:
+    """Where the source tells nothing, one of the `options` may: it has the name of a format's field."""
     with reading(path):
         matches = [adapter for adapter in adapter_types().values() if adapter.detect(path)]
+    matches = [adapter for adapter in matches if not adapter.is_fallback] or matches
+    if not matches:
+        matches = [
+            adapter
+            for adapter in adapter_types().values()
+            if adapter.options_type.model_fields.keys() & adapter.needed_fields & set(options)
+        ]
     if len(matches) == 1:
         return matches[0]
     if matches:
         formats = " or ".join(adapter.format for adapter in matches)
         raise InputError(f"{path} could be {formats}: choose with --format")
     raise InputError(
-        f"{path} is in no known format: {_describe(path)}. "
+        f"{path} is in no known format: {_describe(path)}. {_nearest(path)}"
         f"Use --format ({', '.join(adapter_types())}) to see what that format misses."
     )
 
@@ -101,7 +111,34 @@ def _describe(path: Path) -> str:
         return f"it holds {some_of(names)}" if names else "it is empty"
     first = next(read_rows(path), None)
     if isinstance(first, Row):
-        return f"its first row has the fields {', '.join(list(first.fields)[:20])}"
+        return f"its first row has the fields {', '.join(columns_of(first.fields))}"
     if first is None:
         return "it has no rows"
-    return first.cause if path.name.endswith(ROW_SUFFIXES) else "it is not JSON, JSON Lines or parquet"
+    if path.name.lower().endswith(ROW_SUFFIXES + CSV_SUFFIXES):
+        return first.cause
+    return "it is not JSON, JSON Lines or parquet, and its name does not end in .csv or .tsv"
+
+
+def _nearest(path: Path) -> str:
+    """A sentence on the format whose fields the columns come closest to. Of a folder, it reads one file."""
+    if path.is_dir():
+        files = (child for child in sorted(path.iterdir()) if child.name.endswith(ROW_SUFFIXES))
+        path = next(files, path)
+    rows = peek_rows(path, 1)
+    if not rows:
+        return ""
+    columns = columns_of(rows[0])
+
+    def closeness(adapter: AdapterType) -> tuple[int, bool]:
+        found = len(guess_columns(adapter.needed_fields, columns))
+        return 3 * found - len(adapter.needed_fields), adapter.is_fallback
+
+    nearest = max((adapter for adapter in adapter_types().values() if adapter.needed_fields), key=closeness)
+    guessed = guess_columns(nearest.needed_fields, columns)
+    words = ["--format", nearest.format]
+    for field in nearest.needed_fields:
+        option = field if field in nearest.options_type.model_fields else f"fields.{field}"
+        if guessed.get(field) != field:
+            words += ["-o", f"{option}={guessed.get(field, 'COLUMN')}"]
+    needed = ", ".join(nearest.needed_fields)
+    return f"The nearest is {nearest.format}, which needs {needed}: try `{shlex.join(words)}`. "

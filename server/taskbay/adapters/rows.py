@@ -1,4 +1,4 @@
-"""The one reader of users' text and row files: JSON Lines, a JSON array or parquet, gzipped or not.
+"""The one reader of users' text and row files: JSON Lines, a JSON array, CSV or parquet, gzipped or not.
 
 What is wrong with a file raises `InputError`. A read error that may pass raises `InfraError`.
 """
@@ -18,12 +18,16 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from taskbay.adapters.csv_rows import csv_values
+from taskbay.adapters.fields import field_map_for
 from taskbay.model import BadRow, InfraError, InputError, Task
 
 if TYPE_CHECKING:
     import pyarrow.parquet
 
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".json.gz", ".jsonl.gz", ".ndjson.gz")
+# Apart, because in most formats' folders such a file is data, and holds no tasks.
+CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
 MAX_LINE_CHARACTERS = 256 * 2**20
 MAX_TEXT_CHARACTERS = 2**30
 MAX_ROWS = 20_000_000
@@ -66,17 +70,17 @@ def read_text(path: Path, most: int = MAX_TEXT_CHARACTERS) -> str:
 
 
 def read_rows(path: Path) -> Iterator[Row | BadRow]:
-    """Every row in order. It raises only if the file as a whole cannot be read."""
+    """Every row in order, with the option `fields` applied. It raises only if the whole file is unreadable.
+
+    In CSV and TSV, every value is a text, and names are in lower case with `_` for spaces.
+    """
+    field_map = field_map_for(path)
     with reading(path):
-        with path.open("rb") as stream:
-            is_parquet = stream.read(4) == b"PAR1"
-        # In place of a row that they cannot parse, these give a `ValueError`.
-        values = _parquet_values(path) if is_parquet else _json_values(path)
-        for position, value in enumerate(values):
+        for position, value in enumerate(_values(path)):
             if position == MAX_ROWS:
                 raise _too_many_rows(path)
             if isinstance(value, dict):
-                yield Row(position, value)
+                yield Row(position, field_map.apply(value))
             else:
                 cause = str(value) if isinstance(value, ValueError) else "the row is not a JSON object"
                 yield BadRow(file=str(path), position=position, cause=cause)
@@ -173,6 +177,19 @@ def _open_text(path: Path, errors: str) -> Iterator[IO[str]]:
     with path.open("rb") as raw:
         stream = _Unpacked(path, raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
         yield io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors)
+
+
+def _values(path: Path) -> Iterator[object]:
+    """In place of a row that cannot be parsed, a `ValueError`."""
+    with path.open("rb") as stream:
+        if stream.read(4) == b"PAR1":
+            return _parquet_values(path)
+    return _csv_values(path) if path.name.lower().endswith(CSV_SUFFIXES) else _json_values(path)
+
+
+def _csv_values(path: Path) -> Iterator[object]:
+    with _open_text(path, errors="surrogateescape") as stream:
+        yield from csv_values(str(path), iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""))
 
 
 def _json_values(path: Path) -> Iterator[object]:

@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 from pydantic import Field, ValidationError
 
 from taskbay.adapters.registry import AdapterType
-from taskbay.adapters.rows import ROW_SUFFIXES, read_text
+from taskbay.adapters.rows import CSV_SUFFIXES, ROW_SUFFIXES, read_text
 from taskbay.model import Frozen, InputError, JsonObject, Limits, explain, suggest
 
 CONFIG_NAME = "taskbay.toml"
@@ -24,6 +24,8 @@ class CommonOptions(Limits):
 
     only: Path | None = None
     """A file that lists the tasks to serve."""
+    fields: dict[str, str] = {}
+    """By a format's field, the column that holds it."""
     controls: bool = True
     """Whether a 0 needs a control run to stand."""
     disk_mb: int | None = Field(default=None, ge=0)
@@ -99,7 +101,8 @@ def parse_source(source: str | Path) -> TasksetConfig:
         name = text.partition("@")[0].rstrip("/").rpartition("/")[2]
     else:
         name = os.path.basename(os.path.abspath(text))
-        name = next((name.removesuffix(end) for end in ROW_SUFFIXES if name.endswith(end)), name)
+        suffixes = ROW_SUFFIXES + CSV_SUFFIXES
+        name = next((name.removesuffix(end) for end in suffixes if name.endswith(end)), name)
     return TasksetConfig(name=name, location=text, folder=Path.cwd())
 
 

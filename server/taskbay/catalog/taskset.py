@@ -21,6 +21,7 @@ from pydantic import BaseModel, ValidationError
 
 from taskbay.adapters import registry
 from taskbay.adapters.base import Adapter, Source
+from taskbay.adapters.fields import FieldMap
 from taskbay.adapters.hub import HubCopy, open_hub
 from taskbay.adapters.rows import read_text, reading
 from taskbay.catalog.config import CommonOptions, TasksetConfig
@@ -72,11 +73,12 @@ class Taskset:
             self._open(registry.adapter_type(config.format, config.folder))
             return
         # Detection imports every adapter, so its last result holds for as long as the index fits the source.
-        detected = self._cache / "formats" / digest(self._path)
+        fields = _parse_options(CommonOptions, config, shared_options).fields
+        detected = self._cache / "formats" / digest(self._path, *sorted(fields.items()))
         with suppress(OSError, ValueError, sqlite3.Error, TaskbayError):
             self._open(registry.adapter_type(detected.read_text()), may_index=False)
             return
-        self._open(registry.detect(self._path))
+        self._open(self._detect(FieldMap(fields, self._path)))
         with suppress(OSError):
             detected.parent.mkdir(exist_ok=True)
             detected.write_text(self.format)
@@ -104,6 +106,15 @@ class Taskset:
                     await self._unused_adapters.popleft().close()
             except Exception as error:
                 log.warning("an outdated adapter of %s cannot be closed: %s", self.name, describe(error))
+
+    def _detect(self, field_map: FieldMap) -> registry.AdapterType:
+        field_map.refuse_leaks(())
+        try:
+            with field_map.in_force():
+                return registry.detect(self._path, [*self._config.options, *self._shared_options])
+        except InputError:
+            field_map.require_columns()  # A misspelt column is the likelier cause.
+            raise
 
     def _open(self, adapter_type: registry.AdapterType, *, may_index: bool = True) -> None:
         self._type = adapter_type
@@ -146,10 +157,14 @@ class Taskset:
             return _file_version([*adapter.watched(), *listing])
 
     def _load(self, may_index: bool) -> Snapshot:
-        adapter = self._type(self.source, self._options)
+        field_map = FieldMap(self.common.fields, self._path)
+        field_map.refuse_leaks(self._type.secret_fields)
+        with field_map.in_force():
+            adapter = self._type(self.source, self._options)
+        field_map.attach(adapter)
         try:
             fingerprint = self._fingerprint(adapter)
-            snapshot = Snapshot(adapter, self._index(adapter, fingerprint, may_index), fingerprint)
+            snapshot = Snapshot(adapter, self._index(adapter, field_map, fingerprint, may_index), fingerprint)
         except Exception:
             self._unused_adapters.append(adapter)
             raise
@@ -157,8 +172,9 @@ class Taskset:
         weakref.finalize(snapshot, self._unused_adapters.append, adapter)
         return snapshot
 
-    def _index(self, adapter: Adapter[Any], fingerprint: str, may_index: bool) -> Index:
-        settings = digest(self.name, self._path, self._type, self._options, self.common.only)
+    def _index(self, adapter: Adapter[Any], field_map: FieldMap, fingerprint: str, may_index: bool) -> Index:
+        columns = sorted(field_map.columns.items())
+        settings = digest(self.name, self._path, self._type, self._options, self.common.only, *columns)
         version = digest(LAYOUT_VERSION, fingerprint, _code_version(self._type))
         path = self._cache / "index" / f"{settings}-{version}.sqlite"
         try:
@@ -168,7 +184,7 @@ class Taskset:
                 raise
         log.info("indexing %s", self._path)
         try:
-            build_index(path, self._scan(adapter), str(self._path))
+            build_index(path, field_map.checked(self._scan(adapter)), str(self._path))
             for outdated in set(path.parent.glob(f"{settings}-*.sqlite")) - {path}:
                 outdated.unlink(missing_ok=True)
             return Index(path)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 EXTRAS = {
     "swe": ("swebench",),
     "mimo": ("openpyxl", "PIL", "playwright", "pypdf", "docx", "pptx"),
+    "math": ("math_verify",),
     "hub": ("huggingface_hub",),
     "run": ("httpx2",),
     "ray": ("ray",),

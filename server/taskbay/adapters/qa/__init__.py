@@ -1,0 +1,3 @@
+from taskbay.adapters.qa.adapter import QaAdapter
+
+ADAPTER = QaAdapter

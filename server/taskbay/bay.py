@@ -27,6 +27,7 @@ from taskbay.adapters.base import (
 from taskbay.catalog import files, predictions, search, tables
 from taskbay.catalog.config import CommonOptions, home_folder, load_config
 from taskbay.catalog.files import Workspaces
+from taskbay.catalog.needs import Needs, needs_of
 from taskbay.catalog.predictions import Answer, Grade
 from taskbay.catalog.search import Filters, Search
 from taskbay.catalog.tasksets import Catalog, Entry
@@ -54,6 +55,7 @@ from taskbay.model import (
     Opening,
     Outcome,
     Task,
+    TaskbayError,
     ToolError,
     describe,
     digest,
@@ -61,6 +63,7 @@ from taskbay.model import (
     suggest,
 )
 from taskbay.sandboxes.base import Progress, Provider, SandboxSpec, Tenant
+from taskbay.sandboxes.lease import Lease
 from taskbay.sandboxes.providers import local_providers, make_provider
 
 log = logging.getLogger(__name__)
@@ -229,14 +232,8 @@ class Bay:
 
     async def task_needs(self, ref: str) -> tuple[str | None, str | None]:
         """Its image, and why it cannot run here."""
-        entry = self.catalog.resolve(ref)
-        if entry.task.unrunnable:
-            return entry.task.image, entry.task.unrunnable
-        try:
-            task = await entry.completed()
-            return task.image, task.unrunnable or await entry.adapter.obstacle(task, self.provider)
-        except Exception as error:
-            return entry.task.image, describe(error)
+        needs = await self.examine_task(ref)
+        return needs.image, needs.obstacle
 
     async def task_specs(self, task: str) -> Sequence[SandboxSpec]:
         """Keep them private: a set-up script may name hidden files."""
@@ -359,6 +356,34 @@ class Bay:
         opened = await run_sync(lambda: tables.OpenTable(_databases(entry), table, system))
         self._open_tables[key] = opened
         return await run_sync(opened.read, limit, offset)
+
+    async def examine_task(self, ref: str) -> Needs:
+        """As `task_needs`, with its sandboxes and every image that they start from."""
+        return await needs_of(self.catalog.resolve(ref), self.provider)
+
+    async def free_sandbox_bytes(self, image: str) -> int | None:
+        """On the disk that sandboxes write to, if that can be told. It starts one of `image` to ask."""
+        with suppress(TaskbayError):
+            async with Lease(self.provider, log.debug, self._cleanup.register) as lease:
+                space = await (await lease.start(SandboxSpec(image=image))).disk_space()
+                return space.free if space else None
+        return None
+
+    async def faster_sandbox(self, specs: Sequence[SandboxSpec]) -> str | None:
+        """A provider that could run all of `specs` here, and starts sooner than the one that `auto` takes."""
+        try:
+            chosen = await self.provider.resolve()
+        except InfraError:
+            return None
+        if chosen is self.provider or chosen.is_fast:
+            return None
+        for provider in local_providers(self.provider.tenant, on_error=lambda name, error: None):
+            if provider.is_fast and provider.isolates:
+                obstacles = [await provider.obstacle(spec) for spec in (None, *specs)]
+                await provider.close()
+                if not any(obstacles):
+                    return provider.name
+        return None
 
     # Using a task's `Key` with no episode.
 

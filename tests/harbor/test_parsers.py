@@ -105,7 +105,7 @@ def test_env_files_follow_compose_and_never_read_the_host(tmp_path, monkeypatch)
     path.write_text("\r\n".join(["\ufeff# comment", "PRIVATE", "not a setting", *lines]))
     assert list(read_env_file(path, {"GIVEN": "g"}).values()) == list(lines.values())
     path.write_text("A=${PRIVATE:?}")
-    with pytest.raises(InputError, match=r"\.env: A: it needs the variable PRIVATE"):
+    with pytest.raises(InputError, match="allow_env=PRIVATE"):
         read_env_file(path, {})
 
 

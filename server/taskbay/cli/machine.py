@@ -1,6 +1,7 @@
 """The commands that look after this machine: `doctor` and `clean`."""
 
 import math
+import shutil
 from collections import Counter
 from contextlib import aclosing
 from typing import Annotated
@@ -8,14 +9,19 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
+from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.bay import Bay
 from taskbay.catalog.config import home_folder
+from taskbay.catalog.needs import Needs
 from taskbay.cli.options import AsJson, Selection, Sources
 from taskbay.cli.output import emit, note, progress
 from taskbay.episodes.cleaning import Freed
 from taskbay.extras import EXTRAS, missing_extra
 from taskbay.model import InputError
+from taskbay.sandboxes.base import SandboxSpec
 
+_CAUSES_SHOWN = 20
+_LEAST_FREE_MB = 256
 _NOUNS = {
     "caches": "cached files",
     "sandboxes": "stopped servers' sandboxes",
@@ -40,31 +46,99 @@ async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False
             else:
                 emit({"check": name, "ok": obstacle is None, "reason": obstacle}, line, as_json)
         note(f"State is kept in {bay.home}")
-        return await _examine_tasks(bay, await selection.refs(bay), as_json) if about_tasks else 0
+        if not about_tasks:
+            await _suggest_faster_sandbox(bay, [])
+            return 0
+        return await _examine_tasks(bay, await selection.refs(bay), as_json)
 
 
 async def _examine_tasks(bay: Bay, refs: list[str], as_json: bool) -> int:
     present: dict[str, bool] = {}
-    obstacles: Counter[str] = Counter()
+    examined: dict[str, Needs] = {}
     with progress("looking", len(refs)) as advance:
         for ref in refs:
-            image, obstacle = await bay.task_needs(ref)
-            if image and image not in present:
-                present[image] = await bay.has_image(image)
-            if obstacle:
-                obstacles[obstacle] += 1
+            examined[ref] = needs = await bay.examine_task(ref)
+            for image in needs.images:
+                if image not in present:
+                    present[image] = await bay.has_image(image)
             if as_json:
-                fields = {"task": ref, "runnable": obstacle is None, "reason": obstacle, "image": image}
-                emit({**fields, "image_present": present[image] if image else None}, "", as_json)
+                emit(_task_fields(ref, needs, present), "", as_json)
             advance("")
+    runnable = [needs for needs in examined.values() if needs.obstacle is None]
+    specs = [spec for needs in runnable for spec in needs.specs]
     missing = [image for image, is_here in present.items() if not is_here]
-    if not as_json:
-        for obstacle, count in obstacles.most_common():
-            emit({}, f"{count} cannot run: {obstacle}", as_json)
-        for image in missing:
-            emit({}, f"missing image: {image}", as_json)
-    note(f"{len(refs) - obstacles.total()} of {len(refs)} tasks can run; {len(missing)} images are missing")
-    return int(bool(obstacles or missing))
+    problems = [
+        *_empty_tasksets(bay),
+        *_obstacles(bay, examined),
+        *(f"missing image: {image}" for image in missing),
+        *await _disk_shortages(bay, specs, present),
+    ]
+    for line in [*_unloaded(bay), *problems]:
+        if as_json:
+            note(line)
+        else:
+            emit({}, line, as_json)
+    if specs:
+        await _suggest_faster_sandbox(bay, specs)
+    failed = sum(len(source.failures) for source in bay.sources.values())
+    totals = f"{len(runnable)} of {len(refs)} tasks can run; {len(missing)} images are missing"
+    note(f"{totals}; {failed} failed to load" if failed else totals)
+    return 1 if problems or not refs else 0
+
+
+def _task_fields(ref: str, needs: Needs, present: dict[str, bool]) -> dict[str, object]:
+    missing = [image for image in needs.images if not present[image]]
+    return {
+        "task": ref,
+        "runnable": needs.obstacle is None,
+        "reason": needs.obstacle,
+        "image": needs.image,
+        "image_present": not missing if needs.images else None,
+        "missing_images": missing,
+    }
+
+
+def _empty_tasksets(bay: Bay) -> list[str]:
+    return [f"{name}: no task loaded" for name, source in bay.sources.items() if not source.task_count]
+
+
+def _unloaded(bay: Bay) -> list[str]:
+    causes = Counter(failure.cause for source in bay.sources.values() for failure in source.failures)
+    lines = [f"{count} failed to load: {cause}" for cause, count in causes.most_common(_CAUSES_SHOWN)]
+    if len(causes) > _CAUSES_SHOWN:
+        lines.append(f"and {len(causes) - _CAUSES_SHOWN} more causes: `taskbay tasks` lists all")
+    return lines
+
+
+def _obstacles(bay: Bay, examined: dict[str, Needs]) -> list[str]:
+    """Tasks that lack the host's variables share one line, whichever each of them names."""
+    variables = {name for needs in examined.values() for name in needs.host_variables}
+    allowed = {name for source in bay.sources.values() for name in getattr(source.options, "allow_env", ())}
+    counts: Counter[str] = Counter()
+    for needs in examined.values():
+        if needs.host_variables:
+            counts[host_variable_obstacle(variables, allowed)] += 1
+        elif needs.obstacle:
+            counts[needs.obstacle] += 1
+    return [f"{count} cannot run: {obstacle}" for obstacle, count in counts.most_common()]
+
+
+async def _disk_shortages(bay: Bay, specs: list[SandboxSpec], present: dict[str, bool]) -> list[str]:
+    disks = [(str(bay.home), shutil.disk_usage(bay.home).free, _LEAST_FREE_MB)]
+    image = next((image for image, is_here in present.items() if is_here), None)
+    if specs and image and (free := await bay.free_sandbox_bytes(image)) is not None:
+        needed_mb = max(spec.disk_mb or _LEAST_FREE_MB for spec in specs)
+        disks.append(("the sandboxes' disk", free, needed_mb))
+    return [
+        f"too little disk space: {disk} has {free >> 20:,} MB free, and a task may need {needed_mb:,} MB"
+        for disk, free, needed_mb in disks
+        if free >> 20 < needed_mb
+    ]
+
+
+async def _suggest_faster_sandbox(bay: Bay, specs: list[SandboxSpec]) -> None:
+    if name := await bay.faster_sandbox(specs):
+        note(f"`--sandbox {name}` works here, and starts sandboxes faster than the one that `auto` takes")
 
 
 async def clean(

@@ -1,26 +1,24 @@
 """An environment's definition, with its compose file if any, worked out into what a provider starts."""
 
 import os
+import posixpath
 import shlex
 from collections import Counter
 from collections.abc import Collection, Iterator
 from graphlib import CycleError, TopologicalSorter
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
 from taskbay.adapters.harbor import compose_file
 from taskbay.adapters.harbor.compose_file import BuildTable, ComposeFile, ServiceTable, read_env_file
 from taskbay.adapters.harbor.config import MAIN, Environment, HarborOptions, Healthcheck, Networked, Phase
 from taskbay.adapters.harbor.folder import COMPOSE_FILE, DOCKERFILE, Definition, TaskFolder
+from taskbay.adapters.host_variables import allow_option
 from taskbay.model import InputError
 from taskbay.sandboxes.base import Build, Network, SandboxSpec, Service
 
-_LOG_FOLDERS = {
-    "VERIFIER_LOGS": "/logs/verifier",
-    "AGENT_LOGS": "/logs/agent",
-    "ARTIFACTS": "/logs/artifacts",
-}
 _IDLE_COMMANDS = ("sleep infinity", "tail -f /dev/null")
+_OUR_FOLDERS = ("/logs", "/tests", "/solution")
 
 
 class Blueprint:
@@ -37,11 +35,12 @@ class Blueprint:
         """`image` replaces the main container's, and `phases` are those that will take place in it."""
         self._task = task
         self._definition = definition
+        self.log_folders = task.log_folders
         self._settings = settings = definition.settings
         self._options = options
         self._path = definition.folder / COMPOSE_FILE
-        env = options.resolve(settings.env)
         _check_machine(settings)
+        env = options.resolve(settings.env)
         if definition.folder.exists():
             self._admit(definition.folder)
         self._variables = options.host_env() | env
@@ -51,22 +50,25 @@ class Blueprint:
         self.main = main = self._compose.services.get(MAIN) or ServiceTable()
         self._is_offline = is_offline = self._check_networks() or options.network == "none"
         network = "none" if is_offline else _baseline(settings)
-        self.spec = spec = SandboxSpec(
-            image=image or self._main_image(),
-            workdir=settings.workdir or main.working_dir,
-            user=main.user,
-            env=self._service_env(main) | env,
-            cpus=main.limits.cpus or settings.cpus,
-            memory_mb=main.limits.memory or settings.memory_mb,
-            network=network,
-            switches_network=not is_offline and any(_network(it) not in (None, network) for it in phases),
-            switches_user=definition is task.environment and any(phase.user for phase in phases),
-            services=tuple(self._services(network)),
+        self.uploads = tuple(self._uploads())
+        """Files or folders of the task, each with its place in the sandbox."""
+        own = self._spec(MAIN, main, image or self._main_image(), network)
+        switches_network = any(_network(phase) not in (None, network) for phase in phases)
+        self.spec = spec = own.model_copy(
+            update={
+                "workdir": settings.workdir or own.workdir,
+                "env": own.env | env,
+                "cpus": own.cpus or settings.cpus,
+                "memory_mb": own.memory_mb or settings.memory_mb,
+                "switches_network": switches_network and not is_offline,
+                "switches_user": definition is task.environment and any(phase.user for phase in phases),
+                "services": tuple(self._services(network)),
+                "tmpfs": tuple(map(_runnable_if_ours, own.tmpfs)),
+                "writable": self._writable(own),
+            }
         )
         if spec.services and spec.switches_network and network == "public":
             self._refuse("services", "side services cannot follow a phase that closes the network")
-        self.uploads = tuple(self._uploads())
-        """Files or folders of the task, each with its place in the sandbox."""
         command = " ".join(main.command or ()).removeprefix("bash -c ").removeprefix("sh -c ")
         self.command = () if command in _IDLE_COMMANDS else main.command or ()
         """Empty if the main container only has to stay alive."""
@@ -76,23 +78,67 @@ class Blueprint:
         return "none" if self._is_offline else _network(phase) or self.spec.network
 
     def warnings(self) -> Iterator[str]:
-        for name in sorted(self._unset):
-            yield f"{COMPOSE_FILE}: ${name} is empty. To take it from the host, add `-o allow_env={name}`."
+        if self._unset:
+            names, option = ", ".join(sorted(self._unset)), allow_option(self._unset, self._options.allow_env)
+            yield f"{COMPOSE_FILE}: left empty: {names}. To take them from the host, add {option}."
+
+    def can_write(self, path: str) -> bool:
+        return not self.spec.read_only or _is_within(path, [*self.spec.writable, *_tmpfs_folders(self.spec)])
+
+    def _spec(self, name: str, table: ServiceTable, image: str | Build, network: Network) -> SandboxSpec:
+        """What the agent's service and the side services have in common."""
+        volumes = [mount for mount in table.volumes if not mount.is_bind]
+        if any(mount.read_only for mount in volumes):
+            self._refuse(f"services.{name}.volumes", "a volume cannot be read-only")
+        in_memory = [mount.as_tmpfs for mount in volumes if mount.type == "tmpfs"]
+        on_disk = [mount.target for mount in volumes if mount.type != "tmpfs"]
+        return SandboxSpec(
+            image=image,
+            workdir=table.working_dir,
+            user=table.user,
+            env=self._service_env(table),
+            cpus=table.limits.cpus,
+            memory_mb=table.limits.memory,
+            max_processes=table.limits.pids or SandboxSpec.model_fields["max_processes"].default,
+            disk_mb=table.storage_opt.size or self._settings.storage_mb or None,
+            platform=table.platform or None,
+            cap_drop=table.dropped_capabilities,
+            no_new_privileges=any(table.security_opt),
+            read_only=table.read_only,
+            writable=tuple(on_disk) if table.read_only else (),
+            tmpfs=(*table.tmpfs, *in_memory),
+            network=network,
+        )
+
+    def _writable(self, spec: SandboxSpec) -> tuple[str, ...]:
+        """Under `read_only`: volumes, copied mounts, and the folders for logs, tests and the solution."""
+        if not spec.read_only:
+            return ()
+        in_memory = _tmpfs_folders(spec)
+        wanted = [*spec.writable, *_OUR_FOLDERS, *self.log_folders]
+        for source, target in self.uploads:
+            if source.is_dir():
+                wanted.append(target)
+            elif not _is_within(target, [*wanted, *in_memory]):
+                self._refuse("services.main.volumes", "a file cannot be copied into a read_only folder")
+        writable: list[str] = []
+        for folder in sorted(map(posixpath.normpath, wanted)):
+            if not _is_within(folder, [*writable, *in_memory]):
+                writable.append(folder)
+        return tuple(writable)
 
     def _read_compose(self) -> tuple[ComposeFile, set[str]]:
         self._admit(self._path)
         if (dotenv := self._definition.folder / ".env").is_file():
             self._variables = read_env_file(self._admit(dotenv), self._variables) | self._variables
-        settings = self._settings
-        given_by_harbor = {
-            "CONTEXT_DIR": str(self._definition.folder),
-            "MAIN_IMAGE_NAME": MAIN,
-            "PREBUILT_IMAGE_NAME": settings.docker_image or "",
-            "CPUS": str(settings.cpus or 0),
-            "MEMORY": f"{settings.memory_mb or 0}M",
-            **{f"{side}_{name}_PATH": it for name, it in _LOG_FOLDERS.items() for side in ("ENV", "HOST")},
-        }
-        return compose_file.read_compose(self._path, self._variables | given_by_harbor)
+        variables = self._variables | self._task.compose_variables(self._definition)
+        compose, unset = compose_file.read_compose(self._path, variables)
+        services, agents = dict(compose.services), self._task.agent_service
+        if agents != MAIN:
+            if agents not in services or MAIN in services:
+                self._refuse("services", f"the agent's must be named {agents}, and no other {MAIN}")
+            services[MAIN] = services.pop(agents)
+        return compose.model_copy(update={"services": services}), unset
 
     def _admit(self, path: str | Path) -> Path:
         """A path that the definition names, which must not show the host's files or the task's secrets."""
@@ -161,15 +207,7 @@ class Blueprint:
             conditions = {it.depends_on[name].condition for it in tables.values() if name in it.depends_on}
             yield Service(
                 name=name,
-                spec=SandboxSpec(
-                    image=self._service_image(table),
-                    workdir=table.working_dir,
-                    user=table.user,
-                    env=self._service_env(table),
-                    cpus=table.limits.cpus or None,
-                    memory_mb=table.limits.memory or None,
-                    network=network,
-                ),
+                spec=self._spec(name, table, self._service_image(table), network),
                 command=table.command,
                 entrypoint=table.entrypoint,
                 aliases=tuple(filter(None, [table.hostname, table.container_name, *aliases])),
@@ -187,7 +225,8 @@ class Blueprint:
         tables = self._compose.services
         for name, table in tables.items():
             for needed in table.depends_on.keys() - (tables.keys() - {MAIN}):
-                why = "side services start before main" if needed == MAIN else f"there is no service {needed}"
+                is_main = needed == self._task.agent_service
+                why = "side services start before main" if is_main else f"there is no service {needed}"
                 self._refuse(f"services.{name}.depends_on", why)
         users = Counter(
             volume
@@ -207,10 +246,27 @@ class Blueprint:
         if definition.folder.is_dir() and not definition.holds_tests and not definition.has_build_files:
             yield definition.folder, "."
         for mount in self.main.volumes:
-            if mount.is_bind and mount.target not in _LOG_FOLDERS.values():
+            if mount.is_bind and mount.target not in self.log_folders:
                 if mount.read_only:
                     self._refuse("services.main.volumes", "a mount is copied in, so it cannot be read-only")
                 yield self._admit(mount.source), mount.target
+
+
+def _is_within(path: str, folders: Collection[str]) -> bool:
+    return any(PurePosixPath(path).is_relative_to(folder) for folder in folders)
+
+
+def _tmpfs_folders(spec: SandboxSpec) -> list[str]:
+    return [entry.partition(":")[0] for entry in spec.tmpfs]
+
+
+def _runnable_if_ours(tmpfs: str) -> str:
+    """By default nothing in a tmpfs may be run, but the tests and the solution have to be."""
+    folder, _, options = tmpfs.partition(":")
+    if folder not in ("/tests", "/solution"):
+        return tmpfs
+    kept = [option for option in options.split(",") if option not in ("", "exec", "noexec")]
+    return f"{folder}:{','.join([*kept, 'exec'])}"
 
 
 def _check_machine(settings: Environment) -> None:

@@ -1,20 +1,15 @@
 """What may be shown of a task: its card, its prompts, how it is graded, and the files in its workdir."""
 
-import json
-import os
-import posixpath
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from taskbay.adapters.drafts import cached_copy
-from taskbay.adapters.harbor.config import HarborOptions, unknown_keys
+from taskbay.adapters.harbor.config import HarborOptions
+from taskbay.adapters.harbor.dockerfile import Files, copied, placed
 from taskbay.adapters.harbor.folder import DOCKERFILE, Step, TaskFolder
 from taskbay.adapters.harbor.progress import ALWAYS_COLLECTED
-from taskbay.adapters.rows import as_title, read_text, reading
-from taskbay.grading.reward_script.shell import was_saved_on_windows
-from taskbay.model import SANDBOX_TOOLS, InputError, JsonObject, Limits, System, Task
+from taskbay.adapters.rows import as_title
+from taskbay.model import SANDBOX_TOOLS, JsonObject, Limits, System, Task
 from taskbay.sandboxes.base import Build
 
 # [metadata] is free-form, and some task sets explain the solution there.
@@ -32,9 +27,17 @@ A reward file that is missing, empty, unreadable or NaN is not a 0 by itself, an
 scores 0 if the machine was sound and the reference solution passes here (with no reference: if the \
 untouched task gets a reward). Otherwise the episode is unscored, as is any 0 where the reference fails."""
 
-Files = dict[str, Path]
-"""By their path in the sandbox."""
-_MAX_SCRIPTS_CHECKED = 200
+_BY_OUTPUT = """\
+After `submit`, the hidden script /tests/{script} runs. Its exit status is ignored. The reward is 1 if \
+Terminal-Bench's `{parser}` parser finds in its output that every test passed, and else 0."""
+_NO_RESULTS = """\
+Output with no results is not a 0 by itself, and nor is a time-out. It scores 0 if the machine was sound and \
+the reference solution passes here (with no reference: if the untouched task gets results). Otherwise the \
+episode is unscored, as is any 0 where the reference fails."""
+_SHARED_BY_OUTPUT = """\
+The tests run in the agent's own sandbox, beside whatever it left running. /tests is emptied first, and no \
+file that the agent wrote is read as a result. That cannot be made airtight: an agent with the verifier's \
+rights can replace the programs that the tests use, or leave a process that reads or changes /tests."""
 
 
 def prompt(folder: TaskFolder, instruction: str) -> str:
@@ -46,27 +49,30 @@ def prompt(folder: TaskFolder, instruction: str) -> str:
     )
 
 
-def describe(folder: TaskFolder, options: HarborOptions) -> Task:
+def describe(folder: TaskFolder, id: str, options: HarborOptions) -> Task:
     config, environment = folder.config, folder.config.environment
     instructions = [folder.instruction(step) for step in folder.steps]
     description = config.task.description.strip() if config.task else ""
     first_line = (description or instructions[0]).strip().partition("\n")[0].lstrip("# ")
     systems = tuple(System(name=name) for name in dict.fromkeys(it.name for it in environment.mcp_servers))
+    aliases = [config.task.name] if config.task else []
+    if id != folder.root.name:
+        aliases.append(folder.root.name)
     return Task(
-        id=folder.root.name,
+        id=id,
         title=as_title(first_line),
         brief="\n\n".join(instructions),
         prompt=prompt(folder, instructions[0]),
         tools=(*SANDBOX_TOOLS, "call_system") if systems else SANDBOX_TOOLS,
         facets=_facets(folder),
-        aliases=(config.task.name,) if config.task else (),
+        aliases=tuple(aliases),
         identity=_identity(config.metadata),
         image=environment.docker_image,
         setup=_setup(folder),
         systems=systems,
         withheld=("tests", "solution", "the verifier's environment variables"),
         limits=_limits(folder, options),
-        warnings=tuple(unknown_keys(config)),
+        warnings=tuple(folder.unknown_keys()),
         locator={"folder": str(folder.root)},
     )
 
@@ -116,6 +122,10 @@ def _setup(folder: TaskFolder) -> JsonObject:
 
 def grading(folder: TaskFolder, options: HarborOptions) -> Iterator[str]:
     """Its paragraphs."""
+    if folder.output_parser:
+        yield _BY_OUTPUT.format(script=folder.test_script, parser=folder.output_parser)
+        yield from (_step_line(folder.steps[0], options), _SHARED_BY_OUTPUT, _NO_RESULTS)
+        return
     key = f"`{options.reward_key}`" if options.reward_key else "`reward`, else its only one, else reward.txt"
     yield (
         "After `submit`, the hidden script /tests/test.sh runs and writes the reward to /logs/verifier. "
@@ -158,92 +168,16 @@ def workspace(task: TaskFolder, cache: Path) -> Path | None:
     if (environment / DOCKERFILE).is_file():
         task.require_public(environment)
         task.require_public(environment / DOCKERFILE)
-        workdir, files = _copied(Build(context=environment))
+        workdir, files = copied(Build(context=environment))
     elif not task.environment.has_build_files:
         uploads.insert(0, environment)
     workdir = task.config.environment.workdir or workdir
     for source in filter(Path.is_dir, uploads):
         task.require_public(source)
-        files.update(_placed(source, workdir))
+        files.update(placed(source, workdir))
     shown = {
         str(PurePosixPath(path).relative_to(workdir)): file
         for path, file in files.items()
         if PurePosixPath(workdir) in PurePosixPath(path).parents
     }
     return cached_copy(shown, cache) if shown else None
-
-
-def windows_scripts(build: Build) -> Iterator[Path]:
-    """Scripts that go into the image as they are, where their first line will not be understood."""
-    scripts = [file for file in _copied(build)[1].values() if file.suffix == ".sh"]
-    for script in scripts[:_MAX_SCRIPTS_CHECKED]:
-        with script.open("rb") as stream:
-            if was_saved_on_windows(stream.readline(1000)):
-                yield script
-
-
-def _copied(build: Build) -> tuple[str, Files]:
-    """The last stage's workdir, and what its COPY and ADD lines take from the context."""
-    sent = _sent_files(build.context)
-    stages: dict[str, tuple[str, Files]] = {}
-    name, workdir, files = "", "/", Files()
-    for keyword, rest in _instructions(read_text(build.context / build.dockerfile)):
-        flags = re.match(r"(--\S+\s+)*", rest)
-        words = _words(rest[flags.end() if flags else 0 :])
-        if keyword == "FROM" and words:
-            if name == build.target:
-                break
-            stages[name] = workdir, files
-            workdir, inherited = stages.get(words[0].lower(), ("/", {}))
-            name, files = words[-1].lower(), dict(inherited)
-        elif keyword == "WORKDIR" and words:
-            workdir = posixpath.normpath(posixpath.join(workdir, " ".join(words)))
-        elif keyword in ("COPY", "ADD") and len(words) > 1 and "--from=" not in rest:
-            target = posixpath.join(workdir, words[-1])
-            for source in _matches(build.context, words[:-1]):
-                is_into = words[-1].endswith(("/", ".")) or posixpath.normpath(target) == workdir
-                place = posixpath.join(target, source.name) if is_into and not source.is_dir() else target
-                files.update({path: file for path, file in _placed(source, place) if file in sent})
-    return workdir, files
-
-
-def _sent_files(context: Path) -> set[Path]:
-    """What the engine gets: nothing that is ignored, or reached through a link."""
-    from docker.utils.build import exclude_paths
-
-    ignore = context / ".dockerignore"
-    lines = [line.strip() for line in read_text(ignore).splitlines()] if ignore.is_file() else []
-    patterns = [line for line in lines if line and not line.startswith("#")]
-    try:
-        with reading(context):
-            return {context / name for name in exclude_paths(str(context), patterns)}
-    except re.error as error:
-        raise InputError(f"{context} cannot be sent to the engine: {error}") from error
-
-
-def _instructions(dockerfile: str) -> Iterator[tuple[str, str]]:
-    code = "\n".join(line for line in dockerfile.split("\n") if not line.lstrip().startswith("#"))
-    for line in re.sub(r"\\[ \t]*\n", " ", code).split("\n"):
-        if len(parts := line.split(None, 1)) == 2:
-            yield parts[0].upper(), parts[1].strip()
-
-
-def _words(text: str) -> list[str]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(words := json.loads(text), list):
-            return [str(word) for word in words]
-    return [word.strip('"') for word in text.split()]
-
-
-def _matches(context: Path, patterns: list[str]) -> Iterator[Path]:
-    for pattern in patterns:
-        relative = posixpath.normpath(f"/{pattern}").lstrip("/")
-        yield from sorted(context.glob(relative.replace("**", "*"))) if relative else [context]
-
-
-def _placed(source: Path, target: str) -> Iterator[tuple[str, Path]]:
-    """Regular files only: a link could lead anywhere on the host."""
-    walked = (Path(folder, name) for folder, _, names in os.walk(source) for name in names)
-    for file in walked if source.is_dir() else [source]:
-        if file.is_file() and not file.is_symlink():
-            yield posixpath.normpath(posixpath.join(target, file.relative_to(source))), file

@@ -2,15 +2,16 @@
 
 import io
 import logging
+import posixpath
 import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from taskbay.adapters.harbor.config import megabytes
+from taskbay.adapters.harbor.config import HostVariableError, megabytes, read_yaml
 from taskbay.adapters.rows import read_text
 from taskbay.model import Frozen, InputError, explain
 
@@ -24,7 +25,14 @@ _MAX_VALUES = 100_000
 _INERT_KEYS = {
     *("expose", "ports", "labels", "logging", "restart", "init", "tty", "stdin_open", "pull_policy"),
     *("stop_grace_period", "stop_signal", "version", "name", "reservations", "required"),
+    *("mem_reservation", "cpu_shares", "memswap_limit", "mem_swappiness"),  # A sandbox has no swap.
 }
+# Docker's defaults. `cap_add` may only give these back.
+_CAPABILITIES = {
+    *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD", "NET_BIND_SERVICE"),
+    *("NET_RAW", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+}
+_CANNOT = "taskbay cannot honour"
 
 
 def _as_table(entries: Any) -> Any:
@@ -47,6 +55,35 @@ def _from_text(convert: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: convert(value) if isinstance(value, str) else value)
 
 
+def _switched_off(is_on: bool) -> bool:
+    if is_on:
+        raise ValueError(f"{_CANNOT} this key")
+    return is_on
+
+
+def _usual_capability(name: str) -> str:
+    if name not in _CAPABILITIES:
+        raise ValueError(f"{_CANNOT} {name}, which a container does not have by default")
+    return name
+
+
+def _forbids_new_privileges(option: str) -> bool:
+    if not (match := re.fullmatch("no-new-privileges(?:[:=](true|false))?", option)):
+        raise ValueError(f"{_CANNOT} any option but no-new-privileges")
+    return match[1] != "false"
+
+
+def _tmpfs(entry: str) -> str:
+    """FOLDER or FOLDER:OPTIONS."""
+    folder, colon, options = entry.partition(":")
+    if not folder.startswith("/"):
+        raise ValueError("expected an absolute path")
+    return posixpath.normpath(folder) + colon + options
+
+
+Off = Annotated[bool, AfterValidator(_switched_off)]
+Capability = Annotated[str, AfterValidator(lambda name: name.upper().removeprefix("CAP_"))]
+Tmpfs = Annotated[str, AfterValidator(_tmpfs)]
 Variables = Annotated[dict[str, str | None], BeforeValidator(_as_table)]
 Command = Annotated[tuple[str, ...], _from_text(shlex.split)]
 Duration = Annotated[float, BeforeValidator(_seconds)]
@@ -94,6 +131,11 @@ class HealthTable(_Table):
 class Limits(_Table):
     cpus: float | None = None
     memory: Megabytes | None = None
+    pids: int | None = None
+
+
+class Storage(_Table):
+    size: Megabytes | None = None
 
 
 class Resources(_Table):
@@ -112,11 +154,16 @@ class Attachment(_Table):
     aliases: tuple[str, ...] = ()
 
 
+class TmpfsTable(_Table):
+    size: str | None = None
+
+
 class Mount(_Table):
     type: str = ""
     source: str = ""
     target: str
     read_only: bool = False
+    tmpfs: TmpfsTable = Field(default_factory=TmpfsTable)
 
     @model_validator(mode="before")
     @classmethod
@@ -129,6 +176,11 @@ class Mount(_Table):
     @property
     def is_bind(self) -> bool:
         return self.type == "bind" or self.source.startswith((".", "/", "~"))
+
+    @property
+    def as_tmpfs(self) -> str:
+        size = self.tmpfs.size
+        return f"{self.target}:size={size.lower().removesuffix('b')}" if size else self.target
 
 
 class ServiceTable(_Table):
@@ -149,12 +201,38 @@ class ServiceTable(_Table):
     volumes: tuple[Mount, ...] = ()
     cpus: float | None = None
     mem_limit: Megabytes | None = None
+    cpu_quota: int = 0
+    cpu_period: int = 0
+    pids_limit: int | None = None
+    storage_opt: Storage = Field(default_factory=Storage)
     deploy: Deploy | None = None
+    platform: str | None = None
+    cap_drop: tuple[Capability, ...] = ()
+    cap_add: tuple[Annotated[Capability, AfterValidator(_usual_capability)], ...] = ()
+    security_opt: tuple[Annotated[bool, _from_text(_forbids_new_privileges)], ...] = ()
+    read_only: bool = False
+    tmpfs: Annotated[tuple[Tmpfs, ...], _from_text(lambda entry: (entry,))] = ()
+    privileged: Off = False
+    oom_kill_disable: Off = False
+    ipc: Literal["private"] = "private"
 
     @property
     def limits(self) -> Limits:
-        deployed = self.deploy and self.deploy.resources and self.deploy.resources.limits
-        return deployed or Limits(cpus=self.cpus, memory=self.mem_limit)
+        """None where there is no limit, which Compose also writes as 0 or -1."""
+        deployed = (self.deploy and self.deploy.resources and self.deploy.resources.limits) or Limits()
+        quota = max(self.cpu_quota, 0) / (self.cpu_period or 100_000)
+        return Limits(
+            cpus=deployed.cpus or self.cpus or quota or None,
+            memory=deployed.memory or self.mem_limit or None,
+            pids=max(deployed.pids or self.pids_limit or 0, 0) or None,
+        )
+
+    @property
+    def dropped_capabilities(self) -> tuple[str, ...]:
+        if not self.cap_add:
+            return self.cap_drop
+        dropped = _CAPABILITIES if "ALL" in self.cap_drop else set(self.cap_drop)
+        return tuple(sorted(dropped.difference(self.cap_add)))
 
 
 class NetworkTable(_Table):
@@ -170,18 +248,13 @@ class ComposeFile(_Table):
 
 def read_compose(path: Path, variables: Mapping[str, str]) -> tuple[ComposeFile, set[str]]:
     """The file, and the variables that it uses with no value or default. Raises `InputError`."""
-    import yaml
-
     interpolator = _Interpolator(variables)
     try:
-        document = interpolator.fill(yaml.safe_load(read_text(path)))
+        document = interpolator.fill(read_yaml(path))
         return ComposeFile.model_validate(document), interpolator.unset
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise InputError(f"{path}: invalid YAML{f' at line {mark.line + 1}' if mark else ''}") from error
     except ValidationError as error:
-        faults = explain(error).replace("Extra inputs are not permitted", "taskbay cannot honour this key")
-        raise InputError(f"{path}: {faults}") from error
+        faults = explain(error).replace("Extra inputs are not permitted", f"{_CANNOT} this key")
+        raise InputError(f"{path}: {faults.replace('Value error, ', '')}") from error
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -201,10 +274,7 @@ def read_env_file(path: Path, variables: Mapping[str, str]) -> dict[str, str]:
             values[name] = value
         elif name and value is not None:
             template = value.replace("\\$", "$$") if quote == '"' else value
-            try:
-                values[name] = str(_Interpolator({**values, **variables}).fill(template))
-            except ValueError as error:
-                raise InputError(f"{path}: {name}: {error}") from error
+            values[name] = str(_Interpolator({**values, **variables}).fill(template))
     return values
 
 
@@ -235,7 +305,7 @@ class _Interpolator:
         value = self._variables.get(name)
         is_set = bool(value) if colon else value is not None
         if operator == "?" and not is_set:
-            raise ValueError(f"it needs the variable {name}: set it, and add `-o allow_env={name}`")
+            raise HostVariableError([name])
         if operator == ("+" if is_set else "-"):
             return _VARIABLE.sub(self._replace, operand)
         if not operator and value is None:

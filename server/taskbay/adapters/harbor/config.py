@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from taskbay.adapters.base import Options
+from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.adapters.rows import read_text
 from taskbay.model import InputError, explain, suggest
 
@@ -240,6 +241,19 @@ def read_config(path: Path) -> Config:
         raise InputError(f"{path}: it is nested too deeply or has too long a number") from error
 
 
+def read_yaml(path: Path) -> Any:
+    """Raises `InputError` with the file and the line."""
+    import yaml
+
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        raise InputError(f"{path}: invalid YAML{f' at line {mark.line + 1}' if mark else ''}") from error
+    except (RecursionError, ValueError) as error:
+        raise InputError(f"{path}: it is nested too deeply, or has a bad date or number") from error
+
+
 def unknown_keys(table: Table, prefix: str = "") -> Iterator[str]:
     """A warning for each key that Harbor would ignore in silence."""
     for key in table.model_extra or ():
@@ -252,6 +266,14 @@ def unknown_keys(table: Table, prefix: str = "") -> Iterator[str]:
             for position, item in enumerate(value):
                 if isinstance(item, Table):
                     yield from unknown_keys(item, f"{prefix}{name}.{position}.")
+
+
+class HostVariableError(InputError):
+    """The task needs variables of the host's that are not allowed, or not set."""
+
+    def __init__(self, names: Sequence[str], allowed: Sequence[str] = ()) -> None:
+        super().__init__(host_variable_obstacle(names, allowed))
+        self.names = names
 
 
 class HarborOptions(Options):
@@ -284,5 +306,4 @@ class HarborOptions(Options):
         name, default = template.groups()
         if (value := self.host_env().get(name, default)) is not None:
             return value
-        remedy = "it is not set" if name in self.allow_env else f"allow that with `-o allow_env={name}`"
-        raise InputError(f"the task reads the host's environment variable {name}: {remedy}")
+        raise HostVariableError([name], self.allow_env)

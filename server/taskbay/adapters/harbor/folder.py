@@ -8,6 +8,7 @@ import tarfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,11 +17,13 @@ from taskbay.adapters.harbor.config import (
     MAIN,
     Agent,
     Artifact,
+    Config,
     Environment,
     Healthcheck,
     StepTable,
     Verifier,
     read_config,
+    unknown_keys,
 )
 from taskbay.adapters.rows import is_file, is_folder, read_text, reading
 from taskbay.grading.reward_script.shell import as_unix, was_saved_on_windows
@@ -32,6 +35,11 @@ if TYPE_CHECKING:
 _IGNORE_FILE = ".harborignore"
 DOCKERFILE = "Dockerfile"
 COMPOSE_FILE = "docker-compose.yaml"
+_LOG_FOLDERS = {
+    "VERIFIER_LOGS": "/logs/verifier",
+    "AGENT_LOGS": "/logs/agent",
+    "ARTIFACTS": "/logs/artifacts",
+}
 _CANARY = re.compile(r"<!--.*canary.*-->|#.*canary.*", re.IGNORECASE)
 
 
@@ -75,11 +83,45 @@ class Step:
 class TaskFolder:
     """Everything here raises `InputError`, with the file and the key at fault."""
 
-    def __init__(self, root: Path) -> None:
+    test_script = "test.sh"
+    output_parser: str | None = None
+    """What reads the reward from the script's output. None if the script writes it to a file."""
+    agent_service = MAIN
+    """Its name in the compose file."""
+    log_folders: tuple[str, ...] = tuple(_LOG_FOLDERS.values())
+    """Upstream mounts these from the host. Here they are plain folders."""
+
+    def __init__(self, root: Path, config: Config | None = None) -> None:
         self.root = root
-        self.config = read_config(root / "task.toml")
-        self.environment = Definition(self.config.environment, root / "environment")
+        self.config = config or read_config(root / "task.toml")
         self.steps = tuple(map(self._step, self.config.steps or [None]))
+
+    @cached_property
+    def environment(self) -> Definition:
+        return Definition(self.config.environment, self.root / "environment")
+
+    def compose_variables(self, definition: Definition) -> dict[str, str]:
+        """Those that upstream's harness sets."""
+        settings = definition.settings
+        return {
+            "CONTEXT_DIR": str(definition.folder),
+            "MAIN_IMAGE_NAME": MAIN,
+            "PREBUILT_IMAGE_NAME": settings.docker_image or "",
+            "CPUS": str(settings.cpus or 0),
+            "MEMORY": f"{settings.memory_mb or 0}M",
+            **{f"{side}_{name}_PATH": it for name, it in _LOG_FOLDERS.items() for side in ("ENV", "HOST")},
+        }
+
+    def unknown_keys(self) -> Iterator[str]:
+        return unknown_keys(self.config)
+
+    def warnings(self) -> Iterator[str]:
+        """Those that are too costly for a scan."""
+        yield from ()
+
+    def in_own_terms(self, message: str) -> str:
+        """With the paths of the task's own files, where it names copies of them."""
+        return message
 
     def instruction(self, step: Step) -> str:
         path = step.folder / "instruction.md"

@@ -1,5 +1,6 @@
-# Makes the folders that Harbor mounts, and says whether the image brings a /tests of its own.
-mkdir -p /logs/agent /logs/verifier /logs/artifacts && chmod 777 /logs/agent /logs/verifier /logs/artifacts || exit
+# FOLDER... Makes the log folders, and says whether the image brings a /tests of its own.
+set -- /logs/agent /logs/verifier /logs/artifacts "$@"
+mkdir -p "$@" && chmod 777 "$@" || exit
 for entry in /tests/* /tests/.[!.]*; do
     [ ! -e "$entry" ] || echo has-tests
 done

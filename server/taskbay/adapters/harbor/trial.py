@@ -10,7 +10,7 @@ from pathlib import Path
 import anyio
 
 from taskbay.adapters.harbor.blueprint import Blueprint
-from taskbay.adapters.harbor.config import MAIN, HarborOptions, Healthcheck, Phase
+from taskbay.adapters.harbor.config import MAIN, HarborOptions, Healthcheck, HostVariableError, Phase
 from taskbay.adapters.harbor.folder import Step, TaskFolder, pack_scripts, select
 from taskbay.adapters.harbor.progress import Progress, restore_artifacts
 from taskbay.grading.faults import GradingError, Run
@@ -50,6 +50,13 @@ class RunningEnvironment:
     """What the image has in /tests, as an archive."""
 
 
+class _Supposing(HarborOptions):
+    supposed: list[str]
+
+    def host_env(self) -> dict[str, str]:
+        return super().host_env() | dict.fromkeys(self.supposed, "1")
+
+
 class Trial:
     def __init__(self, folder: TaskFolder, options: HarborOptions, image: str | None) -> None:
         """`image` stands in for the agent's, wherever that is used."""
@@ -62,7 +69,8 @@ class Trial:
     def test_files(self) -> dict[str | None, dict[str, Path]]:
         """By step. Listed once, so that a file that goes missing later is an error and not a failed test."""
         uploaded = [step for step in self.steps if not step.tests_are_in_image]
-        return {step.name: select(self.folder, self.folder.tests(step), "test.sh") for step in uploaded}
+        script = self.folder.test_script
+        return {step.name: select(self.folder, self.folder.tests(step), script) for step in uploaded}
 
     @cached_property
     def blueprint(self) -> Blueprint:
@@ -82,6 +90,7 @@ class Trial:
             raise InputError(
                 "it starts from an earlier conversation (trajectory.json), which MCP cannot load"
             )
+        self._check_host_variables()
         services = {MAIN, *(service.name for service in self.specs()[0].services)}
         _ = self.test_files
         for step in self.steps:
@@ -91,6 +100,38 @@ class Trial:
                 self.folder.require_public(step.folder / "workdir")
             for unknown in set(step.services) - services:
                 raise InputError(f"task.toml names the service {unknown!r}, which the compose file lacks")
+            if step.separate:
+                self._check_room_for_artifacts(step)
+
+    def _check_room_for_artifacts(self, step: Step) -> None:
+        verifier = self._verifier_blueprint(step)
+        for artifact in step.artifacts:
+            if not verifier.can_write(posixpath.join(self.blueprint.spec.workdir or "/", artifact.source)):
+                raise InputError(f"read_only: the verifier has no tmpfs or volume for {artifact.source}")
+
+    def _check_host_variables(self) -> None:
+        """Names all that are missing at once, by reading on as if each were there."""
+        missing: list[str] = []
+        trial = self
+        while True:
+            try:
+                trial._read_host_variables()
+                break
+            except HostVariableError as error:
+                if set(error.names) <= set(missing):  # The task itself has made it empty.
+                    break
+                missing += error.names
+                trial = Trial(self.folder, _Supposing(**dict(self.options), supposed=missing), self._image)
+            except InputError:
+                if not missing:
+                    raise
+                break
+        if missing:
+            raise HostVariableError(missing, self.options.allow_env)
+
+    def _read_host_variables(self) -> None:
+        self.specs()
+        for step in self.steps:
             self.options.resolve(step.verifier.env)
         for server in self.folder.config.environment.mcp_servers:
             self.options.resolve_headers(server.headers)
@@ -149,7 +190,8 @@ class Trial:
     async def _verify(self, environment: RunningEnvironment, step: Step, blueprint: Blueprint) -> Run:
         tests = [environment.own_tests] if environment.own_tests else []
         if not step.tests_are_in_image:
-            tests.append(await anyio.to_thread.run_sync(pack_scripts, self.test_files[step.name], "test.sh"))
+            files = self.test_files[step.name]
+            tests.append(await anyio.to_thread.run_sync(pack_scripts, files, self.folder.test_script))
         network = blueprint.network(step.verifier)
         if blueprint.spec.switches_network:
             await environment.sandbox.set_network(network)
@@ -163,6 +205,8 @@ class Trial:
             env=self.options.resolve(step.verifier.env),
             own_processes=environment.own_processes,
             reward_key=self.options.reward_key,
+            script_name=self.folder.test_script,
+            output_parser=self.folder.output_parser,
         ).verify()
 
 
@@ -175,7 +219,7 @@ async def launch(blueprint: Blueprint, lease: Lease, *, save_tests: bool) -> Run
 
 
 async def _set_up(sandbox: Sandbox, blueprint: Blueprint, save_tests: bool) -> RunningEnvironment:
-    survey = await shell.run_as_root(sandbox, _PREPARE)
+    survey = await shell.run_as_root(sandbox, _PREPARE, *blueprint.log_folders)
     _require(survey, "making /logs")
     for source, target in blueprint.uploads:
         await _copy_in(sandbox, source, target)

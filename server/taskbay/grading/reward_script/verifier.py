@@ -19,6 +19,7 @@ import anyio
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import run_in_time
 from taskbay.grading.reward_script import shell
+from taskbay.grading.reward_script.output import read_output
 from taskbay.grading.reward_script.shell import LIST_ORPHANS, ROOT, reported, run_as_root
 from taskbay.model import printable
 from taskbay.sandboxes.base import Sandbox, SandboxFileError, SandboxFileMissingError
@@ -29,6 +30,7 @@ _SCRIPT = "/tests/test.sh"
 _VERIFY = Path(__file__).with_name("verify.sh").read_text() + LIST_ORPHANS
 _BAIT = Path(__file__).with_name("bait.sh").read_text()
 _MAX_LOG_BYTES = 2**20
+_MAX_PARSED_BYTES = 16 * 2**20
 _REWARD_PATHS = ("/logs/verifier/reward.txt", "/logs/verifier/reward.json")
 # With these, a redirect may be carried out by a shell that lacks the descriptor, or a glob meet the links.
 _HAZARDS = re.compile(r"<<|\b(exec|sudo)\b|\b7[<>]|verifier\S*/\*")
@@ -56,18 +58,45 @@ class Verifier:
     own_processes: Collection[str] = ()
     reward_key: str | None = None
     script_name: str = "test.sh"
-    """The task's own script, if test.sh is a wrapper of ours."""
+    """The task's own script, if test.sh is a wrapper of ours or there is none."""
+    output_parser: str | None = None
+    """With one, the reward is read from what that script prints, and from no file."""
 
     async def verify(self) -> Run:
         """`info` has `test_seconds`, `metrics`, and `raw_metrics` as Harbor reads them, as far as known."""
-        try:
-            return replace(await self._run_tests(), files={LOG_NAME: await self._log()})
-        except GradingError as error:
-            run = error.as_run(files={LOG_NAME: await self._log()})
+        if self.output_parser:
+            run = await self._run_and_parse(self.output_parser)
+            if run.has_verdict:
+                return run
+        else:
+            try:
+                return replace(await self._run_tests(), files={LOG_NAME: await self._log()})
+            except GradingError as error:
+                run = error.as_run(files={LOG_NAME: await self._log()})
         # A separate verifier gets a second try in a fresh sandbox instead.
         if self.is_shared and self.has_network and _FAILED_DOWNLOAD.search(run.files[LOG_NAME]):
             return replace(run, reason=f"{run.reason}, after a download failed", failure=Fault.MACHINERY)
         return run
+
+    async def _run_and_parse(self, parser: str) -> Run:
+        """The output comes straight to us, so there is no file for another process to write."""
+        command = f"bash /tests/{self.script_name}"
+        options = {"user": self.user, "env": self.env, "max_output": _MAX_PARSED_BYTES}
+        try:
+            await self._install()
+            started = anyio.current_time()
+            result = await run_in_time(
+                self.sandbox, command, timeout=self.timeout, what="the verifier", **options
+            )
+        except GradingError as error:
+            return error.as_run(files={LOG_NAME: error.output.encode()[-_MAX_LOG_BYTES:]})
+        seconds = round(anyio.current_time() - started, 3)
+        if result.omitted or result.exit_code is None:  # A failure may be in the part that is missing.
+            run = Run(0, "the tests' output is too long, or was cut off", Fault.NO_VERDICT)
+        else:
+            run = await anyio.to_thread.run_sync(read_output, parser, result.text)
+        log = result.text.encode()[-_MAX_LOG_BYTES:]
+        return replace(run, info={**run.info, "test_seconds": seconds}, files={LOG_NAME: log})
 
     async def _run_tests(self) -> Run:
         """What the agent left running may be under test, so it stays unless it writes rewards."""

@@ -37,12 +37,12 @@ from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, not_running
 from taskbay.episodes.grader import ServedTask, exits_as_errors
-from taskbay.episodes.manager import Capacity, Episodes, Labels
+from taskbay.episodes.manager import Capacity, Episodes, ForkCount, Labels
 from taskbay.episodes.records import Records
 from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
-from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Load, Result, RunCard
+from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Forks, Load, Result, RunCard
 from taskbay.grading.faults import TABLE, Evidence, Fault
 from taskbay.grading.outcomes import final_outcome, run_of_outcome
 from taskbay.model import (
@@ -532,6 +532,11 @@ class Bay:
             return await live.submit(answer, wait_seconds)
         return await self._stored_ending(episode, wait_seconds)
 
+    async def fork_episode(self, episode: str, count: int = 1, *, wait_seconds: float | None = None) -> Forks:
+        """New episodes with a running one's files, steps and used limits, but not its processes."""
+        forks = await self.episodes.fork(episode, validated(ForkCount, {"count": count}).count, wait_seconds)
+        return Forks(episodes=[await self.get_episode(fork.id) for fork in forks])
+
     async def end_episode(self, episode: str, *, wait_seconds: float | None = None) -> EpisodeView:
         """Abandons the episode and frees its sandbox. Under `auto_submit` its work is graded instead."""
         return await self._end(episode, Ending("abandoned", "it was ended by the operator"), wait_seconds)
@@ -657,7 +662,8 @@ class Bay:
     async def _find(self, ref: str) -> ServedTask:
         entry = await self.catalog.find(ref)
         with exits_as_errors():
-            return ServedTask(await entry.completed(), entry.adapter, entry.taskset.common.controls)
+            common = entry.taskset.common
+            return ServedTask(await entry.completed(), entry.adapter, common.controls, common.disk_mb)
 
     async def _public_files(self, view: EpisodeView) -> list[str]:
         return [] if view.reference else await self.episodes.store.public_file_names(view.episode)

@@ -46,6 +46,7 @@ class TestSql(BuiltIn):
 class TestSwe(BuiltIn):
     adapter_type = swe.ADAPTER
     secrets = (swe_rows.MARKER,)
+    must_fork = True
     sandbox = "local"
 
     @pytest.fixture

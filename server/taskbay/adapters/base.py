@@ -1,12 +1,13 @@
 """What an adapter is: five verbs, and a few optional protocols."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar, runtime_checkable
 
 from pydantic import SecretBytes, SecretStr
 
@@ -64,6 +65,8 @@ class Session:
     """Where `bash`, `read_file`, `write_file` and `edit` act."""
     systems: tuple[System, ...] = ()
     """What `call_system` reaches."""
+    can_fork: ClassVar[bool] = False
+    """Set it if `fork` gives a true copy: as it is, or as the subclass has extended it."""
 
     async def run_sql(self, sql: str) -> str:
         raise ToolError("this task has no database")
@@ -92,6 +95,22 @@ class Session:
     async def forfeit(self) -> Submission | None:
         """When a limit ends the episode without `auto_submit`. None scores 0 with no grading."""
         return None
+
+    def fork_obstacle(self) -> str | None:
+        """Why it cannot be forked as it is now. A fork gets files, but no processes."""
+        if self.can_fork or type(self) is Session:
+            return None
+        return f"its format's session ({type(self).__name__}) does not support forks"
+
+    async def fork(self, lease: Lease) -> Self:
+        """A shallow copy for a new episode, whose `lease` has a `copy_of` each sandbox of this one's.
+
+        Extend it to copy what is mutable, and to start what has to run. No call of the agent is running.
+        """
+        fork = copy.copy(self)
+        if self.sandbox:
+            fork.sandbox = lease.copy_of(self.sandbox)
+        return fork
 
     async def close(self) -> None:
         """Frees what the lease does not hold. It may be called from another task than `prepare`."""

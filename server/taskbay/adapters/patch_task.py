@@ -1,12 +1,13 @@
 """A task whose submission is the patch of all that the agent changed: as an episode, and exported."""
 
+import copy
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from shlex import quote
-from typing import Any
+from typing import Any, Self
 
 from taskbay.adapters.base import Session
 from taskbay.adapters.export import Files, harbor_environment, write_harbor_task
@@ -15,6 +16,7 @@ from taskbay.grading.patches.repository import PATCH, Repository
 from taskbay.grading.patches.shell import GIT_TIMEOUT_SECONDS, STORE, script
 from taskbay.model import InputError, Submission, Task
 from taskbay.sandboxes.base import SandboxSpec
+from taskbay.sandboxes.lease import Lease
 
 _ARTIFACT = f"/logs/artifacts/{PATCH}"
 _CAPTURED = "/tmp/taskbay-git"
@@ -22,6 +24,8 @@ _MOST_RUNS = 6  # Three tries of a patch, each with a run to compare it with.
 
 
 class PatchSession(Session):
+    can_fork = True
+
     def __init__(self, repository: Repository, wanted: Sequence[str] = ()) -> None:
         self.sandbox = repository.sandbox
         self._repository = repository
@@ -29,6 +33,16 @@ class PatchSession(Session):
 
     async def collect(self, answer: str | None) -> Submission:
         return Submission(answer=answer, files={PATCH: await self._repository.capture(self._wanted)})
+
+    async def fork(self, lease: Lease) -> Self:
+        fork, original = await super().fork(lease), self._repository
+        fork._repository = repository = copy.copy(original)
+        repository.sandbox = lease.copy_of(original.sandbox)
+        # With no file system of its own, a sandbox keeps these in a scratch folder that is its alone.
+        if (old := original.sandbox.scratch) != (new := repository.sandbox.scratch):
+            repository.store = original.store.replace(old, new, 1)
+            repository.tmp = original.tmp.replace(old, new, 1)
+        return fork
 
 
 def export_patch_task(

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -26,6 +27,26 @@ MAX_RECORDED_BYTES = 256 * 2**20
 _MAX_NAME_CHARACTERS = 256
 
 
+@dataclass(frozen=True)
+class Pause:
+    """A gap between an episode's calls, in which it can be copied. Later calls wait until it is `over`."""
+
+    work_count: int
+    earlier_calls: list[anyio.Event]
+    earlier_pause: "Pause | None"
+    over: anyio.Event = field(default_factory=anyio.Event)
+
+    async def begin(self, seconds: float) -> bool:
+        """Waits for what came before it. False if a call is still running after `seconds`."""
+        if self.earlier_pause:
+            await self.earlier_pause.over.wait()
+        with anyio.move_on_after(seconds):
+            for done in self.earlier_calls:
+                await done.wait()
+            return True
+        return False
+
+
 class Calls:
     def __init__(self, episode: str, store: Store | None) -> None:
         """With no `store`, nothing is recorded."""
@@ -38,10 +59,30 @@ class Calls:
         self._running: dict[anyio.CancelScope, anyio.Event] = {}
         self._touched = 0.0
         self._recorded_bytes = 0
+        self._last_pause: Pause | None = None
 
     def connect(self, session: Session, tools: Sequence[str]) -> None:
         self._sandboxes = [session.sandbox] if session.sandbox else []
         self._workbench = Workbench(session, tools)
+
+    def pause(self) -> Pause:
+        self._last_pause = Pause(self.work_count, list(self._running.values()), self._pending_pause)
+        return self._last_pause
+
+    def inherit(self, parent: "Calls", pause: Pause) -> None:
+        """Takes on the steps that `parent` made before `pause`, which has begun and is not over."""
+        self.count, self.work_count = parent.count, pause.work_count
+        self.met_full_disk, self._recorded_bytes = parent.met_full_disk, parent._recorded_bytes
+        if self._store:
+            self._store.copy_steps(parent._episode, self._episode)
+
+    @property
+    def _pending_pause(self) -> Pause | None:
+        return self._last_pause if self._last_pause and not self._last_pause.over.is_set() else None
+
+    async def _wait_out_pause(self) -> None:
+        if pause := self._pending_pause:
+            await pause.over.wait()
 
     def touch(self) -> None:
         self._touched = anyio.current_time()
@@ -56,6 +97,7 @@ class Calls:
         scope = anyio.CancelScope()
         self._running[scope] = anyio.Event()
         try:
+            await self._wait_out_pause()
             with self.recording(tool, arguments) as step:
                 with scope:
                     step.result = await self._perform(tool, arguments, on_loss)
@@ -100,13 +142,16 @@ class Calls:
         self._recorded_bytes += store.add_step(self._episode, step)
 
     async def stop(self, grace_seconds: float) -> None:
-        """Lets running calls finish for a while, then cancels them."""
+        """Lets running calls finish for a while, then cancels them. A fork under way is finished."""
+        if grace_seconds:  # Calls that wait for a fork must not lose their grace to it.
+            await self._wait_out_pause()
         if self._running:
             with anyio.move_on_after(grace_seconds):
                 await self._drain()
             for scope in self._running:
                 scope.cancel()
             await self._drain()
+        await self._wait_out_pause()
 
     async def _drain(self) -> None:
         for done in list(self._running.values()):

@@ -11,25 +11,36 @@ import json
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import anyio
 
 from taskbay.adapters.base import NextStep, NoSolutionError, Session
-from taskbay.episodes.calls import Calls
+from taskbay.episodes.calls import Calls, Pause
 from taskbay.episodes.database import Write
 from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
 from taskbay.episodes.servers import Cleanup
 from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
-from taskbay.grading.faults import Fault, Run
+from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import explained_by_disk
 from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
-from taskbay.model import InfraError, JsonObject, Outcome, Submission, ToolError, Unscored, printable
-from taskbay.sandboxes.lease import Lease
+from taskbay.model import (
+    BusyError,
+    InfraError,
+    InputError,
+    JsonObject,
+    Outcome,
+    Submission,
+    ToolError,
+    Unscored,
+    printable,
+    sole_cause,
+)
+from taskbay.sandboxes.lease import LimitedLease
 
 log = logging.getLogger(__name__)
 progress_log = logging.getLogger("taskbay.progress")
@@ -42,6 +53,8 @@ _STOPPING_SECONDS = 10
 _STORING_SECONDS = 30
 # Removing a sandbox that has filled the disk lets the store write again, and takes a moment.
 _STORE_RECOVERY_SECONDS = 4
+# How long a fork waits for the calls that are running. It is longer than a command's default time.
+_FORK_WAIT_SECONDS = 60
 _NOT_STORED = "the work is still being collected, and is lost if the server stops now"
 _TESTED = "its tests were interrupted, and cannot be run again over what they left"
 
@@ -64,17 +77,24 @@ class Episode:
         self.task = served.task
         self.lacks_solution = False
         self._view = view
-        self._served = served
+        self.served = served
         self._provider = cleanup.provider
         self._store = store
         self._slots = slots
         self._has_slot = False
-        self._lease = Lease(cleanup.provider, self._note_progress, cleanup.register, self._mark_tested)
+        self._lease = LimitedLease(
+            cleanup.provider,
+            served.disk_mb,
+            progress=self._note_progress,
+            before_start=cleanup.register,
+            before_attach=self._mark_tested,
+        )
         self._grader = Grader(served, cleanup.provider, self._lease, store.controls)
         self._calls = Calls(self.id, None if view.reference else store)
         self._session: Session | None = None
         self._starting = anyio.CancelScope()
         self._progress: str | None = None
+        self._deadline: float | None = None
         self._changed = anyio.Event()
         self._ending: Ending | None = None
         self._final_ending: Ending | None = None
@@ -86,12 +106,17 @@ class Episode:
         self._start_is_news = False
 
     async def run(self, way: Callable[[], Awaitable[Outcome | None]]) -> None:
-        """Takes one of the four ways below, and ends the episode with what that gives. None abandons it."""
+        """Takes one of the ways below, and ends the episode with what that gives. None abandons it."""
         try:
-            with exits_as_errors():
-                outcome = await way()
+            async with anyio.create_task_group() as group:
+                if self.task.needs_sandbox:
+                    group.start_soon(self._lease.watch_disks, self._update)
+                with exits_as_errors():
+                    outcome = await way()
+                group.cancel_scope.cancel()
         except Exception as error:
-            await self._finish(unscored(error))
+            overrun = self._lease.overrun  # Here, only the task's own set-up can have caused one.
+            await self._finish(Unscored(reason=overrun) if overrun else unscored(error))
         except BaseException:
             await self._interrupt()
             raise
@@ -132,9 +157,26 @@ class Episode:
         if session is None:
             return await self._unsubmitted()
         minutes = self._view.limits.timeout_minutes
-        deadline = anyio.current_time() + 60 * minutes if minutes else None
+        self._deadline = anyio.current_time() + 60 * minutes if minutes else None
+        return await self._work(session, idle_seconds)
+
+    async def play_fork(
+        self, pause: Pause, failures: list[BaseException], idle_seconds: float
+    ) -> Outcome | None:
+        """The way of a fork, which its parent sets up during `pause`. Any of `failures` is all forks' end."""
+        with anyio.CancelScope(shield=True):  # Until then, its lease may yet be given sandboxes.
+            await pause.over.wait()
+        await anyio.lowlevel.checkpoint()
+        if failures:
+            return unscored(failures[0])
+        if self._session is None or self._starting.cancel_called:
+            return None
+        self._begin(self._session, self._view.prompt)
+        return await self._work(self._session, idle_seconds)
+
+    async def _work(self, session: Session, idle_seconds: float) -> Outcome | None:
         while True:
-            ending = await self._wait_for_ending(deadline, idle_seconds)
+            ending = await self._wait_for_ending(self._deadline, idle_seconds)
             try:
                 collected = await self._hand_in(session, ending)
             except Exception as error:
@@ -157,10 +199,44 @@ class Episode:
             self._session = await self._grader.prepare()
         if self._session is None or self._starting.cancel_called:
             return None
-        self._calls.connect(self._session, self.task.tools)
-        self._open_turn(self.task.prompt, systems=self._session.systems or self.task.systems)
-        self._store.mark_running(self.view)
+        self._begin(self._session, self.task.prompt)
         return self._session
+
+    def _begin(self, session: Session, prompt: str) -> None:
+        self._calls.connect(session, self.task.tools)
+        self._open_turn(prompt, systems=session.systems or self.task.systems)
+        self._store.mark_running(self.view)
+
+    async def copy_into(
+        self, forks: Sequence["Episode"], pause: Pause, failures: list[BaseException]
+    ) -> None:
+        """Gives `forks` this episode's state as it is at `pause`, and ends that."""
+
+        async def set_up(fork: Episode, session: Session) -> None:
+            with exits_as_errors():
+                fork._session = await fork._grader.fork(self._grader, session)
+            fork._calls.inherit(self._calls, pause)
+            fork._deadline = self._deadline
+
+        try:
+            if not await pause.begin(_FORK_WAIT_SECONDS):
+                raise BusyError(
+                    f"a call is still running after {_FORK_WAIT_SECONDS} s: fork when it has ended"
+                )
+            await self._grader.require_room()
+            assert self._session
+            await self._lease.fork_into([fork._lease for fork in forks])
+            async with anyio.create_task_group() as group:
+                for fork in forks:
+                    group.start_soon(set_up, fork, self._session)
+        except GradingError as error:
+            failures.append(InfraError(str(error)))
+        except Exception as error:
+            failures.append(sole_cause(error))
+        finally:
+            self._calls.touch()
+            pause.over.set()
+            self._update()  # It may have turned out to be over its disk limit.
 
     async def _wait_for_slot(self) -> None:
         """It is kept until the outcome, so that grading never waits behind starts."""
@@ -170,7 +246,7 @@ class Episode:
             self._has_slot, self._progress = True, None
 
     def _open_turn(self, prompt: str, **changes: object) -> None:
-        self._start_is_news = True
+        self._start_is_news, self._progress = True, None
         self._is_collecting = self._ending is not None
         self._update(status="grading" if self._ending else "running", prompt=prompt, **changes)
 
@@ -180,7 +256,9 @@ class Episode:
         while self._ending is None:
             # With a time limit, a silent agent earns its 0 there rather than a null here.
             until = deadline or self._calls.idle_since() + idle_seconds
-            if until > anyio.current_time():
+            if self._lease.overrun:
+                self.end(Ending("limit", self._lease.overrun))
+            elif until > anyio.current_time():
                 with anyio.CancelScope(deadline=until):
                     await self._changed.wait()
             elif deadline:
@@ -213,6 +291,7 @@ class Episode:
 
     async def _collect(self, session: Session, ending: Ending) -> Submission | NextStep | None:
         checked = self._grader.checked
+        await self._grader.require_room()
         if ending.kind == "submitted":
             arguments = {} if ending.text is None else {"answer": ending.text}
             with self._calls.recording("submit", arguments) as step:
@@ -227,7 +306,7 @@ class Episode:
 
     async def _save(self, submission: Submission) -> None:
         if not self._view.reference:
-            grader = await self._served.grader_digest(self._provider)
+            grader = await self.served.grader_digest(self._provider)
             self._storing = self._store.add_submission(self.id, submission, grader, self._calls.met_full_disk)
             self._submission = submission
             # What fills the disk may be this episode's own sandbox, which goes only if the episode goes on.
@@ -259,7 +338,7 @@ class Episode:
         self._is_collecting = False
         self._update()
         await self._close_session()
-        if self._calls.met_full_disk:
+        if self._calls.met_full_disk and not self._lease.overrun:
             run = explained_by_disk(run, Fault.MACHINERY)
         if self._view.reference and run.has_verdict:  # A check reports what the grader said.
             return final_outcome(run)
@@ -349,6 +428,23 @@ class Episode:
             raise ToolError(f"{reason}, so the episode is over")
         return await self._calls.make(tool, arguments, lambda why: self._end_turn(Ending("failed", why)))
 
+    def require_forkable(self) -> None:
+        if self.status != "running" or self._session is None:
+            raise not_forkable(self._view)
+        if obstacle := self._session.fork_obstacle():
+            raise InputError(f"episode {self.id} cannot be forked: {obstacle}")
+
+    def pause(self) -> Pause:
+        """From now on, its calls and its ending wait for `copy_into`."""
+        return self._calls.pause()
+
+    def take_slot(self) -> None:
+        """For a fork, which never queues: its parent may hold what it would wait for. One must be free."""
+        if self.task.needs_sandbox:
+            self._slots.acquire_nowait()
+            self._has_slot = True
+            self._progress = "its parent is being copied"
+
     async def submit(self, answer: str | None, wait_seconds: float | None) -> EpisodeView:
         # A repeated submit must not hand in a step whose prompt the caller has yet to see.
         if not self._prompt_is_new and self._ending is None and self.status in ("starting", "running"):
@@ -413,6 +509,13 @@ def not_running(view: EpisodeView) -> ToolError:
     if view.status == "running":
         return ToolError("this episode belongs to another running server: call that one")
     return ToolError("the episode is over, or its work has been submitted: no more tools can be used")
+
+
+def not_forkable(view: EpisodeView) -> InputError:
+    """For an episode that is not running in this server."""
+    if view.status == "running":
+        return InputError(f"episode {view.episode} belongs to another running server: call that one")
+    return InputError(f"episode {view.episode} is {view.status}, and only a running one can be forked")
 
 
 def _result(outcome: Outcome | None, ending: Ending | None) -> dict[str, object]:

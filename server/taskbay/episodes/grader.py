@@ -15,7 +15,7 @@ from taskbay.adapters.base import Adapter, NextStep, NoSolutionError, Session
 from taskbay.episodes.controls import ControlRuns, Kind
 from taskbay.episodes.tools import Workbench
 from taskbay.grading.faults import Fault, GradingError, Run
-from taskbay.grading.machine import disk_fault, explained_by_disk
+from taskbay.grading.machine import disk_fault, explained_by_disk, explained_by_overrun
 from taskbay.grading.outcomes import final_outcome, run_of_error, run_of_outcome
 from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay.model import (
@@ -32,7 +32,7 @@ from taskbay.model import (
     printable,
 )
 from taskbay.sandboxes.base import Provider, SandboxBrokenError, SandboxFileError
-from taskbay.sandboxes.lease import Lease
+from taskbay.sandboxes.lease import LimitedLease
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +60,8 @@ class ServedTask:
     task: Task
     adapter: Adapter[Any]
     uses_controls: bool
+    disk_mb: int | None = None
+    """The task set's option."""
 
     async def grader_digest(self, provider: Provider) -> str:
         """Stands for all that decides a reward besides the submission."""
@@ -71,16 +73,21 @@ class ServedTask:
         parts: list[object] = [adapter.format, adapter.source.path, adapter.options, task.image, sandbox]
         if not self.uses_controls:
             parts.append("no controls")
+        if self.disk_mb is not None:
+            parts.append(f"{self.disk_mb} MB")
         return digest(*parts)
 
 
 class Grader:
     """It is the procedure's `Controls` too."""
 
-    def __init__(self, served: ServedTask, provider: Provider, lease: Lease, controls: ControlRuns) -> None:
+    def __init__(
+        self, served: ServedTask, provider: Provider, lease: LimitedLease, controls: ControlRuns
+    ) -> None:
         self._task = served.task
         self._adapter = served.adapter
         self._uses_controls = served.uses_controls and not served.adapter.grades_against_reference
+        self._disk_mb = served.disk_mb
         self._provider = provider
         self._lease = lease
         self._controls = controls
@@ -90,6 +97,17 @@ class Grader:
     async def prepare(self) -> Session:
         session = await self._adapter.prepare(self._task, await self._load_key(), self._lease)
         return self.checked("prepare", session, Session)
+
+    async def fork(self, parent: "Grader", session: Session) -> Session:
+        """In place of `prepare`. The lease has the copies of the parent's sandboxes."""
+        self._key = parent._key
+        return self.checked("fork", await session.fork(self._lease), Session)
+
+    async def require_room(self) -> None:
+        """Work that is over its disk limit is not collected. `explained` says whose fault that is."""
+        await self._lease.check_disks()
+        if self._lease.overrun:
+            raise GradingError(self._lease.overrun, Fault.FILLED_DISK)
 
     async def close(self, session: Session) -> None:
         try:
@@ -102,7 +120,10 @@ class Grader:
         return await run_with_retries(lambda: self._observed(self._grade(submission)), can_repeat)
 
     async def explained(self, run: Run) -> Run:
-        """The disk is looked at only for what falls short of the full reward."""
+        """A disk limit holds for any run. A full disk matters only to one that falls short."""
+        await self._lease.check_disks()
+        if self._lease.overrun:
+            return explained_by_overrun(run, self._lease.overrun)
         if run.fault is None and run.reward >= 1:
             return run
         return explained_by_disk(run, await disk_fault(self._lease.sandboxes))
@@ -179,6 +200,7 @@ class Grader:
     async def _play_once(self, kind: Kind) -> Run:
         """A whole episode, with the reference solution or nothing in the agent's place."""
         await self._lease.release()
+        self._lease.overrun = None
         try:
             session = await self.prepare()
         except (SandboxBrokenError, SandboxFileError) as error:
@@ -193,7 +215,7 @@ class Grader:
         return await self._grade(self.checked("collect", submission, Submission))
 
     async def _solve(self, session: Session) -> Submission:
-        player = _Player(session, Workbench(session, self._task.tools))
+        player = _Player(session, Workbench(session, self._task.tools), self.require_room)
         seconds = _SOLVING_SECONDS + 60 * (self._task.limits.timeout_minutes or 0)
         try:
             with anyio.move_on_after(seconds) as limit:
@@ -214,6 +236,8 @@ class Grader:
         if task.needs_sandbox:
             provider = await self._provider.resolve()
             parts += [provider.name, task.image, task.image and await provider.image_id(task.image)]
+            if self._disk_mb is not None:
+                parts.append(self._disk_mb)
         return digest(socket.gethostname(), *parts)
 
 
@@ -223,6 +247,7 @@ class _Player:
 
     session: Session
     workbench: Workbench
+    require_room: Callable[[], Awaitable[None]]
     submission: Submission | None = None
 
     async def call(self, tool: str, /, **arguments: Any) -> str:
@@ -230,6 +255,7 @@ class _Player:
             return ""
         if tool != "submit":
             return await self.workbench.call(tool, arguments)
+        await self.require_room()
         collected = await self.session.collect(arguments.get("answer"))
         if isinstance(collected, NextStep):
             return collected.prompt

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import anyio
@@ -12,7 +13,7 @@ from anyio.abc import TaskGroup
 from pydantic import Field
 
 from taskbay.episodes import servers
-from taskbay.episodes.episode import Ending, Episode
+from taskbay.episodes.episode import Ending, Episode, not_forkable
 from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.views import OPEN_STATUSES, EpisodeView, Load
@@ -49,6 +50,10 @@ class Labels(Frozen):
     sample: int | None = Field(default=None, ge=0, lt=2**63)
 
 
+class ForkCount(Frozen):
+    count: int = Field(ge=1, le=1024, strict=True)
+
+
 class Episodes:
     def __init__(
         self, store: Store, cleanup: servers.Cleanup, find: Finder, group: TaskGroup, capacity: Capacity
@@ -64,13 +69,51 @@ class Episodes:
         self._find = find
         self._group = group
         self._capacity = capacity
+        self._idle_seconds = capacity.idle_minutes * 60 or float("inf")
         self._taking_over = anyio.Lock()
 
     async def start(self, ref: str, limits: Limits, **labels: Any) -> Episode:
         served = await self._find(ref)
         episode = self._create(served, status="starting", limits=limits.over(served.task.limits), **labels)
-        idle_seconds = self._capacity.idle_minutes * 60 or float("inf")
-        return self._launch(episode, lambda: episode.play(idle_seconds))
+        return self._launch(episode, lambda: episode.play(self._idle_seconds))
+
+    async def fork(self, id: str, count: int, wait_seconds: float | None) -> list[Episode]:
+        """All of them start, or none. They belong to no run, as they are no independent attempts."""
+        if not (parent := self.live.get(id)):
+            raise not_forkable((await self.stored(id))[0])
+        if parent.task.needs_sandbox and parent.status == "running":
+            provider = await self._cleanup.provider.resolve()
+            if "forks" not in provider.features:
+                raise InputError(f"episode {id} cannot be forked: the {provider.name} sandbox has no forks")
+        with exits_as_errors():
+            parent.require_forkable()
+        self._require_room_for_forks(parent, count)
+        opening = {name: getattr(parent.view, name) for name in Opening.model_fields}
+        forks = [self._create(parent.served, status="starting", parent=id, **opening) for _ in range(count)]
+        pause, failures = parent.pause(), list[BaseException]()
+        self._group.start_soon(parent.copy_into, forks, pause, failures)
+        for fork in forks:
+            fork.take_slot()
+            self._launch(fork, partial(fork.play_fork, pause, failures, self._idle_seconds))
+        with anyio.move_on_after(wait_seconds):
+            for fork in forks:
+                await fork.wait(None, "starting")
+                await fork.watch(0)  # The caller learns of its start here.
+        if failures:
+            kind = BusyError if isinstance(failures[0], BusyError) else InfraError
+            raise kind(f"episode {id} could not be forked: {describe(failures[0])}")
+        return forks
+
+    def _require_room_for_forks(self, parent: Episode, count: int) -> None:
+        if len(self.live) + count > self._capacity.max_episodes:
+            raise BusyError(f"{len(self.live)} episodes are open: end some with end_episode, then retry")
+        most = self._capacity.max_sandboxes
+        free = max(0, min(self._slots.value, most - len(self._with_sandbox)))
+        if parent.task.needs_sandbox and count > free:
+            raise BusyError(
+                f"each fork needs a sandbox, and {free} of {most} are free. "
+                "Ask for fewer, end some episodes, or raise --max-sandboxes."
+            )
 
     async def grade(self, ref: str, answer: str, **labels: Any) -> Episode:
         served = await self._find(ref)

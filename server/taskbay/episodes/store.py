@@ -48,11 +48,11 @@ class Store:
     def add(self, view: EpisodeView, digest: str) -> None:
         sql = (
             "INSERT INTO episodes (episode, task, digest, server, status, started, run, sample, "
-            "reference, facets, notes, opening) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            "reference, facets, notes, opening, parent) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         )
         identity = (view.episode, view.task, digest, self.server, view.status, view.started)
         labels = (view.run, view.sample, view.reference, json.dumps(view.facets), json.dumps(view.notes))
-        self.database.write_soon((sql, (*identity, *labels, _opening(view))))
+        self.database.write_soon((sql, (*identity, *labels, _opening(view), view.parent)))
 
     def mark_running(self, view: EpisodeView) -> None:
         sql = "UPDATE episodes SET status = 'running', opening = ? WHERE episode = ?"
@@ -65,6 +65,13 @@ class Store:
         sql, size = "INSERT INTO steps VALUES (?, ?, ?, ?, ?, ?, ?, ?)", sum(map(len, texts))
         self.database.write_soon((sql, (*facts, *texts)), size=size)
         return size
+
+    def copy_steps(self, parent: str, fork: str) -> None:
+        sql = (
+            "INSERT INTO steps SELECT ?, number, tool, is_error, started, seconds, arguments, result "
+            "FROM steps WHERE episode = ?"
+        )
+        self.database.write_soon((sql, (fork, parent)))
 
     def add_submission(self, episode: str, submission: Submission, grader: str, met_full_disk: bool) -> Write:
         sql = (

@@ -27,6 +27,8 @@ class EpisodeSummary(Frozen):
     facets: dict[str, tuple[str, ...]] = {}
     run: str | None = None
     sample: int | None = None
+    parent: str | None = None
+    """The episode that it was forked from."""
     notes: JsonObject = {}
     """What the harness recorded, such as token counts."""
     reference: bool = False
@@ -55,6 +57,10 @@ class EpisodeDetail(EpisodeView):
     steps: list[Step]
     files: list[str]
     """Names for `Bay.read_episode_file`: the submitted patch, a screenshot."""
+
+
+class Forks(Frozen):
+    episodes: list[EpisodeDetail]
 
 
 class EpisodePage(Frozen):

@@ -10,7 +10,7 @@ class Fault(Enum):
     TIMED_OUT = "the tests ran out of time, with their share of the processors"
     STARVED = "the tests ran out of time while they waited for a busy machine"
     NO_VERDICT = "the tests crashed or gave no reward, or the sandbox is unusable"
-    FILLED_DISK = "the disk is full, and this episode's sandbox wrote much of it"
+    FILLED_DISK = "this episode's sandbox wrote more than `disk_mb`, or much of a disk that is full"
     MACHINERY = "a sandbox was lost, another filled the disk, or the source cannot be read"
     UNGRADABLE = "the task, its judge, its adapter or the harness is broken"
 

@@ -11,6 +11,7 @@ import anyio
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.model import TaskbayError, sole_cause
 from taskbay.sandboxes.base import CpuUse, Result, Sandbox, SandboxBrokenError, SandboxFileError
+from taskbay.sandboxes.disk_limits import OwnDiskSpace
 
 T = TypeVar("T")
 _SAMPLES = 20
@@ -107,6 +108,8 @@ async def disk_fault(sandboxes: Iterable[Sandbox]) -> Fault | None:
         with suppress(TaskbayError, OSError):  # It may have been closed, or be past answering.
             space = await sandbox.disk_space()
             if space and space.free < _FULL_BELOW_BYTES:
+                if isinstance(space, OwnDiskSpace):
+                    return Fault.FILLED_DISK
                 fault = Fault.MACHINERY
                 if (await sandbox.written_bytes() or 0) >= min(space.total / 10, _HOARD_BYTES):
                     return Fault.FILLED_DISK
@@ -122,3 +125,9 @@ def explained_by_disk(run: Run, fault: Fault | None) -> Run:
     cause = "the submission filled the disk" if fault is Fault.FILLED_DISK else "the disk was full"
     info = {"raw_reward": run.reward, **run.info} if run.has_verdict else run.info
     return replace(run, failure=fault, reason=f"{reason} ({cause})", info=info)
+
+
+def explained_by_overrun(run: Run, overrun: str) -> Run:
+    """Going over the disk limit earns nothing, whatever the grader had said by then."""
+    info = {"raw_reward": run.reward, **run.info} if run.has_verdict else {}
+    return Run(0, overrun, Fault.FILLED_DISK, info, run.files)

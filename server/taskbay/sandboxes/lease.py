@@ -1,13 +1,14 @@
 """The sandboxes of one episode, removed together however it ends."""
 
 import logging
-from collections.abc import Awaitable, Callable, Collection
-from typing import Self
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import Any, Self
 
 import anyio
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec
+from taskbay.sandboxes.disk_limits import SHORTEST_PAUSE_SECONDS, DiskMeter, limited
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Lease:
         self._before_start = before_start
         self._before_attach = before_attach
         self._open: dict[str, Sandbox] = {}
+        self._copies: dict[str, Sandbox] = {}
 
     @property
     def sandboxes(self) -> list[Sandbox]:
@@ -53,11 +55,25 @@ class Lease:
             self._open[handle] = await self._provider.attach(handle)
         return self._open[handle]
 
+    async def fork_into(self, leases: Sequence[Self]) -> None:
+        """Gives each of `leases` a copy of every sandbox of this one."""
+        for sandbox in self.sandboxes:
+            for lease, fork in zip(leases, await sandbox.fork(len(leases)), strict=True):
+                lease._take_fork(self, sandbox, fork)
+
+    def copy_of(self, sandbox: Sandbox) -> Sandbox:
+        """In the lease of a fork: its own copy of one of its parent's sandboxes."""
+        return self._copies[sandbox.handle]
+
+    def _take_fork(self, parent: Self, sandbox: Sandbox, fork: Sandbox) -> None:
+        self._open[fork.handle] = self._copies[sandbox.handle] = fork
+
     async def release(self, keep: Collection[str] = ()) -> None:
         with anyio.CancelScope(shield=True):
             for handle in [handle for handle in self._open if handle not in keep]:
                 try:
-                    await self._open.pop(handle).close()
+                    if sandbox := self._open.pop(handle, None):  # Another release may have been quicker.
+                        await sandbox.close()
                 except Exception:
                     log.warning(
                         "sandbox %s could not be removed, and is tried again later", handle, exc_info=True
@@ -68,3 +84,55 @@ class Lease:
 
     async def __aexit__(self, *_: object) -> None:
         await self.release()
+
+
+class LimitedLease(Lease):
+    """Holds each sandbox that it starts to a disk limit, and removes one that is over it."""
+
+    def __init__(self, provider: Provider, disk_mb: int | None, **hooks: Any) -> None:
+        """`disk_mb` wins over a spec's own limit."""
+        super().__init__(provider, **hooks)
+        self.overrun: str | None = None
+        """Says that a sandbox went over its limit. No other starts until this is cleared."""
+        self._disk_mb = disk_mb
+        self._meters: dict[str, DiskMeter] = {}
+
+    async def start(self, spec: SandboxSpec) -> Sandbox:
+        if self.overrun:
+            raise InfraError(self.overrun)
+        spec = limited(spec, self._disk_mb)
+        sandbox = await super().start(spec)
+        if spec.disk_mb:
+            meter = DiskMeter(sandbox, spec.disk_mb)
+            await meter.start()
+            self._meters[sandbox.handle] = meter
+        return sandbox
+
+    async def check_disks(self) -> None:
+        """Looks now, so that an outcome does not depend on when `watch_disks` last did."""
+        for meter in self._open_meters():
+            await self._check(meter)
+
+    async def watch_disks(self, on_overrun: Callable[[], None]) -> None:
+        """Goes on until it is cancelled."""
+        while True:
+            await anyio.sleep(SHORTEST_PAUSE_SECONDS)
+            for meter in self._open_meters():
+                if meter.due <= anyio.current_time() and await self._check(meter):
+                    on_overrun()
+
+    async def _check(self, meter: DiskMeter) -> bool:
+        handle = meter.sandbox.handle
+        if not await meter.is_over() or handle not in self._open:
+            return False
+        self.overrun = f"a sandbox wrote more than its limit of {meter.disk_mb:,} MB (disk_mb)"
+        await self.release(keep=self._open.keys() - {handle})
+        return True
+
+    def _open_meters(self) -> list[DiskMeter]:
+        return [meter for handle, meter in self._meters.items() if handle in self._open]
+
+    def _take_fork(self, parent: Self, sandbox: Sandbox, fork: Sandbox) -> None:
+        super()._take_fork(parent, sandbox, fork)
+        if meter := parent._meters.get(sandbox.handle):
+            self._meters[fork.handle] = meter.for_fork(fork)

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from anyio.abc import ByteStream
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Progress, SandboxBrokenError, SandboxFileError, SandboxSpec
 from taskbay.sandboxes.channel import Channel, ChannelClosedError, PipeStream
+from taskbay.sandboxes.folder_forks import ForkableSandbox, run_copy
 from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
 from taskbay.sandboxes.pool import SWEEP_SECONDS
 
@@ -49,7 +51,7 @@ class _Shell(PipeStream):
         self._process.wait()
 
 
-class LocalSandbox(FolderSandbox):
+class LocalSandbox(ForkableSandbox):
     def __init__(self, folder: Path, record: Record, threads: anyio.CapacityLimiter) -> None:
         super().__init__(folder, record, threads)
         self.files = folder / "work"
@@ -57,8 +59,25 @@ class LocalSandbox(FolderSandbox):
 
     async def create(self) -> None:
         for name in ("tmp", "home"):
-            (self.folder / name).mkdir()
-        await anyio.to_thread.run_sync(self._copy_image, limiter=self.threads)
+            (self.folder / name).mkdir(exist_ok=True)
+        if not self.files.exists():
+            await anyio.to_thread.run_sync(self._copy_image, limiter=self.threads)
+
+    def copy_files(self, fork: FolderSandbox) -> None:
+        if folders := [path for name in ("work", "tmp", "home") if (path := self.folder / name).is_dir()]:
+            run_copy("cp", "-a", *folders, fork.folder)
+        fork.files.mkdir(exist_ok=True)
+        # A fork has a path of its own, and must not reach its parent's files through a link.
+        for link in [path for path in fork.folder.rglob("*") if path.is_symlink()]:
+            if (target := link.readlink()).is_relative_to(self.folder):
+                link.unlink()
+                link.symlink_to(fork.folder / target.relative_to(self.folder))
+
+    def processes(self) -> Iterator[psutil.Process]:
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if self.owns(process):
+                    yield process
 
     def _copy_image(self) -> None:
         shutil.copytree(self.record.layers[-1], self.files, symlinks=True)
@@ -110,6 +129,7 @@ class LocalSandbox(FolderSandbox):
 class LocalProvider(FolderProvider):
     name = "local"
     isolates = False
+    features = ("forks",)  # type: ignore[assignment]
     sandbox_class = LocalSandbox
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:

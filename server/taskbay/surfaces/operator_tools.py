@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import anyio
 import mcp_types as types
-from pydantic import BaseModel, BeforeValidator, Field, create_model
+from pydantic import BaseModel, BeforeValidator, Field, SerializeAsAny, create_model
 from pydantic_core import to_json
 
 from taskbay.bay import Bay
@@ -27,6 +27,8 @@ from taskbay_tools import tokens
 ModelT = TypeVar("ModelT", bound=BaseModel)
 _Function = Callable[..., Awaitable[Reply]]
 _MOST_LISTED = 200
+# More would not fit one result.
+_MOST_FORKS = 64
 _STEP_BYTES = 4000
 _MAX_IMAGE_BYTES = 3 * 2**20
 _IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
@@ -59,13 +61,15 @@ def _result(name: str, *told: str, **own: Any) -> type[BaseModel]:
 
 _OUTCOME = ("episode", "status", "reward", "reason", "info")
 _START = ("episode", "task", "status", "reason", *Opening.model_fields)
-_HISTORY = ("task", "systems", "answer", "files", "step_count", "steps")
+_HISTORY = ("task", "parent", "systems", "answer", "files", "step_count", "steps")
 _OPTIONAL_TEXT = (str | None, None)
 EpisodeOutcome = _result("EpisodeOutcome", *_OUTCOME)
 Started = _result("Started", *_START, agent_url=_OPTIONAL_TEXT, agent_token=_OPTIONAL_TEXT)
 # These two have a prompt only while there is work to do.
 Submitted = _result("Submitted", *_OUTCOME, prompt=_OPTIONAL_TEXT)
 Transcript = _result("Transcript", *_OUTCOME, *_HISTORY, prompt=_OPTIONAL_TEXT, next_offset=int | None)
+ServedTranscript = create_model("ServedTranscript", __base__=Transcript, agent_url=str, agent_token=str)
+Forked = _result("Forked", episodes=list[SerializeAsAny[BaseModel]])
 
 
 @dataclass(frozen=True)
@@ -213,21 +217,36 @@ async def get_episode(
     a grade, or for a running episode to end. A null reward is no score, never a 0: read reason."""
     detail = await call.bay.get_episode(episode, call.patience(wait_seconds or 0), offset, _MOST_LISTED)
     remedy = _whole_episode(episode)
-    steps = [_abridged(step, remedy) for step in detail.steps]
 
     async def transcript(most: int) -> BaseModel:
-        is_last = most >= len(steps) and len(steps) < _MOST_LISTED
-        return _excerpt(
-            Transcript,
-            detail,
-            prompt=detail.prompt if detail.status == "running" else None,
-            systems=detail.systems if detail.status == "running" else (),
-            answer=detail.answer and clip(detail.answer, 4 * _STEP_BYTES, remedy),
-            steps=steps[:most],
-            next_offset=None if is_last else offset + most,
-        )
+        return _transcript(detail, offset, most)
 
-    return structured_result(await _shrinking(len(steps), transcript), remedy)
+    return structured_result(await _shrinking(len(detail.steps), transcript), remedy)
+
+
+@_tool(Forked, read_only=False)
+async def fork_episode(
+    call: Call, episode: str, count: Annotated[int, Field(ge=1, le=_MOST_FORKS)] = 1
+) -> Reply:
+    """Copy a running episode's files, steps and used limits into new episodes, each graded alone.
+    Processes are not copied. If a status is `starting`, wait with get_episode."""
+    forks = await call.bay.fork_episode(episode, count, wait_seconds=call.patience())
+    access = {fork.episode: call.agent_access(fork.episode) for fork in forks.episodes}
+
+    def transcripts(most: int, **given: Any) -> BaseModel:
+        told = [_transcript(fork, 0, most, access[fork.episode], **given) for fork in forks.episodes]
+        return Forked.model_construct(episodes=told)
+
+    async def page(most: int) -> BaseModel:
+        return transcripts(most)
+
+    # Every fork must be named, so the history that they share gives way: get_episode has it.
+    result = await _shrinking(len(forks.episodes[0].steps), page)
+    if not tokens.fits(to_json(result)):
+        result = transcripts(0)
+    if not tokens.fits(to_json(result)):
+        result = transcripts(0, prompt="[cut: get_episode has it]", systems=())
+    return result
 
 
 @_tool(EpisodeOutcome, read_only=False)
@@ -282,6 +301,22 @@ async def _shrinking(limit: int, page: Callable[[int], Awaitable[ModelT]]) -> Mo
 def _excerpt(model: type[ModelT], view: EpisodeView, **given: Any) -> ModelT:
     shared = {name: value for name, value in vars(view).items() if name in model.model_fields}
     return model.model_construct(**shared | given)
+
+
+def _transcript(
+    detail: EpisodeDetail, offset: int, most: int, access: Mapping[str, str] | None = None, **given: Any
+) -> BaseModel:
+    """With the first `most` of the steps, which start at `offset`. `access` is an agent's way in."""
+    remedy, is_running = _whole_episode(detail.episode), detail.status == "running"
+    is_last = len(detail.steps) <= most and len(detail.steps) < _MOST_LISTED
+    fields = {
+        "prompt": detail.prompt if is_running else None,
+        "systems": detail.systems if is_running else (),
+        "answer": detail.answer and clip(detail.answer, 4 * _STEP_BYTES, remedy),
+        "steps": [_abridged(step, remedy) for step in detail.steps[:most]],
+        "next_offset": None if is_last else offset + most,
+    }
+    return _excerpt(ServedTranscript if access else Transcript, detail, **(fields | given), **(access or {}))
 
 
 def _abridged(step: Step, remedy: str) -> Step:

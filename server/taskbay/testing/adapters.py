@@ -12,7 +12,7 @@ import pytest
 from taskbay.adapters.base import Adapter, HasFiles, NoSolutionError, Player, Source
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import BadRow, Key, Task, ToolError, as_text
+from taskbay.model import BadRow, InputError, Key, Task, ToolError, as_text
 from taskbay.testing.faults import FAULTS, FaultyServer, Injection, injections
 
 _CLUMSY_ANSWER = "\0'\"</answer> ((" * 1000
@@ -32,6 +32,8 @@ class AdapterContract:
     """Stand-ins for the tasks' own images, by id."""
     sandbox: ClassVar[str] = "auto"
     full_reward: ClassVar[float] = 1
+    must_fork: ClassVar[bool] = False
+    """Whether a refusal to fork the first task is a failure."""
 
     async def right_answer(self, adapter: Adapter[Any], task: Task, key: Key, player: Player) -> str | None:
         """Override it if the format has no reference solutions."""
@@ -123,6 +125,21 @@ class AdapterContract:
                     assert view.reward < self.full_reward, f"`{command}` earns the full reward"
 
         anyio.run(play)
+
+    def test_a_fork_earns_what_its_parent_would(self, adapter: Adapter[Any], tasks: list[Task]) -> None:
+        """On the first task. A session that does not opt in to forks must be refused."""
+        server = FaultyServer(type(adapter), adapter.source.path, self._settings(adapter))
+        try:
+            untouched, fork, parent = anyio.run(server.play_forks, tasks[0].id, self.right_answer)
+        except NoSolutionError:
+            pytest.skip("the format has no reference solutions")
+        except InputError as error:
+            assert "cannot be forked" in str(error) and not self.must_fork, str(error)
+            return
+        assert parent.reward, f"after a fork, the right answer earns nothing: {parent.reason}"
+        assert fork.reward == pytest.approx(parent.reward), f"the fork earns {fork.reward}: {fork.reason}"
+        assert untouched.reward is not None, f"an earlier fork is unscored: {untouched.reason}"
+        assert untouched.reward < parent.reward, "an earlier fork earns from its parent's later work"
 
     @pytest.mark.parametrize("fault", FAULTS)
     def test_a_fault_gives_the_true_reward_or_none(

@@ -59,12 +59,13 @@ class FaultyServer:
         self._phase: str | None = None
         self._number = 0
         self._is_control = False
+        self._watches_collect = True
         self._opened: tuple[Adapter[Any], Task, Key, Session] | None = None
 
     async def play(self, task: str, agent: Agent, injection: Injection | None = None) -> EpisodeView | None:
         """How the episode ends. None if it could not start, or was lost before anything was stored."""
         self.steps, self._injection, self._opened, self._is_control = [], injection, None, False
-        episode = ""
+        episode, self._watches_collect = "", True
         async with self._serving() as bay:
             try:
                 episode = (await bay.start_episode(task, wait_seconds=0)).episode
@@ -74,8 +75,7 @@ class FaultyServer:
             if view.status == "running" and self._opened:
                 adapter, opened_task, key, session = self._opened
                 answer = await agent(adapter, opened_task, key, _Player(session, bay, episode))
-                while not view.is_over:
-                    view = await bay.submit(episode, answer)
+                view = await _submit_all(bay, view, answer)
             return view
         for _ in range(2):  # A server that is killed for good is killed in its first restart too.
             async with self._serving() as bay:
@@ -83,6 +83,21 @@ class FaultyServer:
                     return await bay.view_episode(episode, None)
                 return None
             self._injection = None
+        raise AssertionError("the server was killed with no fault injected")
+
+    async def play_forks(self, task: str, agent: Agent) -> list[EpisodeView]:
+        """With no fault: how a fork from before the work ends, one from after it, and their parent."""
+        self._injection, self._opened = None, None
+        self._watches_collect = False  # A copy of a watched session would collect its parent's work.
+        async with self._serving() as bay:
+            parent = await bay.start_episode(task)
+            assert parent.status == "running" and self._opened, f"it did not start: {parent.reason}"
+            adapter, opened_task, key, session = self._opened
+            [before] = (await bay.fork_episode(parent.episode, 1)).episodes
+            answer = await agent(adapter, opened_task, key, _Player(session, bay, parent.episode))
+            [after] = (await bay.fork_episode(parent.episode, 1)).episodes
+            ended = await _submit_all(bay, parent, answer)  # First, as its forks must outlive it.
+            return [await _submit_all(bay, before, ""), await _submit_all(bay, after, answer), ended]
         raise AssertionError("the server was killed with no fault injected")
 
     @asynccontextmanager
@@ -115,7 +130,8 @@ class FaultyServer:
                 with self._in_phase("collect"):
                     return await collect(answer)
 
-            session.collect = watched_collect  # type: ignore[method-assign]
+            if self._watches_collect:
+                session.collect = watched_collect  # type: ignore[method-assign]
             self._opened = self._opened or (adapter, task, key, session)
             return session
 
@@ -206,6 +222,12 @@ class _Player:
 
     async def call(self, tool: str, /, **arguments: Any) -> str:
         return await self._bay.call_tool(self._episode, tool, arguments)
+
+
+async def _submit_all(bay: Bay, view: EpisodeView, answer: str | None) -> EpisodeView:
+    while not view.is_over:
+        view = await bay.submit(view.episode, answer)
+    return view
 
 
 def injections(steps: list[Step], fault: str) -> list[Injection]:

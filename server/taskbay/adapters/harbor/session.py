@@ -3,7 +3,9 @@
 import math
 from collections.abc import Awaitable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 from anyio.abc import ByteStream
@@ -14,13 +16,13 @@ from taskbay.adapters.harbor.config import MAIN
 from taskbay.adapters.harbor.folder import pack_scripts, select
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress, collect_artifacts
 from taskbay.adapters.harbor.trial import RunningEnvironment, SetupError, Trial
-from taskbay.grading.faults import Fault, Run
+from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import disk_fault, explained_by_disk
 from taskbay.grading.outcomes import run_of_error
 from taskbay.grading.procedure import run_with_retries
-from taskbay.grading.reward_script.shell import ROOT, run_as_root
+from taskbay.grading.reward_script.shell import LIST_ORPHANS, ROOT, reported, run_as_root, run_chore
 from taskbay.model import JsonObject, Submission, TaskbayError, ToolError
-from taskbay.sandboxes.base import Chunk, Result, Sandbox, SandboxFileError
+from taskbay.sandboxes.base import Chunk, DiskSpace, Result, Sandbox, SandboxFileError
 from taskbay.sandboxes.lease import Lease
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 _BUSY_SHARE = 0.1  # Of one processor.
 _SOLUTION_SECONDS = 3600
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
+_LIST_PROGRAMS = Path(__file__).with_name("programs.sh").read_text()
 
 
 class HarborSession(Session):
@@ -41,6 +44,8 @@ class HarborSession(Session):
         self._lease = lease
         self._relays: dict[str, Relay] = {}
         self._progress = Progress(own_processes=list(environment.own_processes))
+        self._has_programs = False
+        """Whether the task's set-up has left a process running, or may have."""
 
     async def open(self) -> None:
         for name in {name for step in self._trial.steps for name in step.services} - {MAIN}:
@@ -92,6 +97,29 @@ class HarborSession(Session):
             if isinstance(collected, Submission):
                 return collected
 
+    def fork_obstacle(self) -> str | None:
+        """Starting the task's programs again could undo the agent's work, and restores no memory."""
+        if self._trial.blueprint.spec.services:
+            return "the task has side services, and a fork gets no processes"
+        if self._relays:
+            return "the task has MCP servers of its own, and a fork gets no processes"
+        if self._has_programs:
+            return (
+                "the task's entrypoint, healthcheck or set-up started a program, and a fork gets no processes"
+            )
+        return None
+
+    async def fork(self, lease: Lease) -> Self:
+        sandbox, blueprint = lease.copy_of(self._view), self._trial.blueprint
+        orphans = await run_chore(sandbox, LIST_ORPHANS, failure="the fork's processes cannot be listed")
+        own = reported(orphans, "orphan")
+        fork = type(self)(self._trial, replace(self._environment, sandbox=sandbox, own_processes=own), lease)
+        fork._progress = self._progress.model_copy(update={"own_processes": own}, deep=True)
+        fork.index, fork._view.user, fork._view.deadline = self.index, self._view.user, self._view.deadline
+        if blueprint.spec.switches_network:
+            await sandbox.set_network(blueprint.network(self._trial.steps[self.index].agent))
+        return fork
+
     async def close(self) -> None:
         for relay in self._relays.values():
             await relay.close()
@@ -100,8 +128,28 @@ class HarborSession(Session):
         """0 if the step has no time limit."""
         return (self._trial.steps[self.index].agent.timeout_sec or 0) * self._trial.options.timeout_multiplier
 
+    async def _programs(self) -> set[str]:
+        """The processes that live on in the sandbox. If they cannot be listed, no fork is allowed."""
+        with suppress(GradingError):
+            if (listing := await run_as_root(self._environment.sandbox, _LIST_PROGRAMS)).ok:
+                return set(reported(listing, "program"))
+        self._has_programs = True
+        return set()
+
+    def _runs_programs(self, index: int) -> bool:
+        """Whether any of the task's own code runs before that step."""
+        step, blueprint = self._trial.steps[index], self._trial.blueprint
+        if step.healthcheck or (step.name and (step.folder / "workdir" / "setup.sh").is_file()):
+            return True
+        entrypoint = blueprint.main.entrypoint or self._environment.sandbox.entrypoint
+        return index == 0 and bool(entrypoint or blueprint.command or blueprint.healthchecks)
+
     async def _enter(self, index: int) -> None:
+        runs_programs = self._runs_programs(index)
+        earlier = await self._programs() if runs_programs and index else set(self._environment.own_processes)
         await self._trial.enter(self._environment, index)
+        if runs_programs and await self._programs() - earlier:
+            self._has_programs = True
         self.index, self._view.user = index, self._trial.steps[index].agent.user
         if len(self._trial.steps) > 1:
             self._view.deadline = anyio.current_time() + (self._agent_seconds() or math.inf)
@@ -220,6 +268,12 @@ class _AgentView(Sandbox):
 
     async def kill_processes(self) -> None:
         await self._sandbox.kill_processes()
+
+    async def disk_space(self) -> DiskSpace | None:
+        return await self._sandbox.disk_space()
+
+    async def written_bytes(self) -> int | None:
+        return await self._sandbox.written_bytes()
 
     async def close(self) -> None:
         await self._sandbox.close()

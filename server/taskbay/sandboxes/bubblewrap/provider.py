@@ -33,6 +33,7 @@ from taskbay.sandboxes.base import (
 from taskbay.sandboxes.bubblewrap.rootfs import can_stack, for_one_user
 from taskbay.sandboxes.channel import ChannelClosedError, PipeStream, script
 from taskbay.sandboxes.files import digest, draft_folder
+from taskbay.sandboxes.folder_forks import ForkableSandbox, run_copy
 from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
 from taskbay.sandboxes.images.store import ImageStore, StoredImage
 from taskbay.sandboxes.pool import ANSWER_SECONDS
@@ -43,6 +44,7 @@ ISOLATION = ("--unshare-all", "--unshare-user", "--uid", "0", "--gid", "0", "--c
 # What root needs to treat the sandbox's own files as root does. They reach no further than the namespace.
 CAPABILITIES = ("CAP_CHOWN", "CAP_DAC_OVERRIDE", "CAP_FOWNER", "CAP_NET_BIND_SERVICE")
 KERNEL_FOLDERS = ("dev", "proc", "sys")
+PROGRAM_FOLDERS = ("/usr", "/bin", "/lib", "/lib64", "/nix/store")
 POLL_SECONDS = 0.005
 EXIT_SECONDS = 1
 # Bubblewrap's parent, which outlives the server. It leaves the info file only after a SIGKILL, which
@@ -51,7 +53,7 @@ SUPERVISOR = '"$@"; [ $? -eq 137 ] || command -p rm -f "$0"'
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
 
 
-class BubblewrapSandbox(FolderSandbox):
+class BubblewrapSandbox(ForkableSandbox):
     def __init__(self, folder: Path, record: Record, threads: anyio.CapacityLimiter) -> None:
         super().__init__(folder, record, threads)
         self.files = folder / "root"
@@ -61,13 +63,14 @@ class BubblewrapSandbox(FolderSandbox):
         self._process: subprocess.Popen[bytes] | None = None
 
     async def create(self) -> None:
+        is_fork = self.files.exists()
         for folder in (self.files, self._pipes, self.folder / "overlay"):
-            folder.mkdir()
+            folder.mkdir(exist_ok=True)
         os.mkfifo(self.folder / "control")
         if self.record.public:
             with suppress(OSError):
                 shutil.copyfile("/etc/resolv.conf", self._pipes / "resolv.conf")
-        if not self.record.overlay:
+        if not (self.record.overlay or is_fork):
             await anyio.to_thread.run_sync(self._copy_root, limiter=self.threads)
         with anyio.CancelScope(shield=True):
             await self._launch()
@@ -83,6 +86,25 @@ class BubblewrapSandbox(FolderSandbox):
             raise InfraError(f"the image {source} cannot be copied: {faults[0]}")
         if messages:
             log.warning("%d paths of %s are left out, as this user cannot read them", len(messages), source)
+
+    def copy_files(self, fork: FolderSandbox) -> None:
+        """`cp` is confined too: it reads what the sandbox's root can, and no link leads it to our files."""
+        fork.files.mkdir()
+        options: list[str | Path] = [*ISOLATION, "--die-with-parent"]
+        for capability in CAPABILITIES:
+            options += ["--cap-add", capability]
+        for folder in PROGRAM_FOLDERS:
+            options += ["--ro-bind-try", folder, folder]
+        options += ["--ro-bind", self.files, "/parent", "--bind", fork.files, "/fork"]
+        # An overlay marks a replaced folder with an attribute, which must not be lost in silence.
+        preserved = "--preserve=mode,timestamps,links" + (",xattr" if self.record.overlay else "")
+        run_copy(program(), *options, "cp", "-R", "-d", preserved, "--reflink=auto", "/parent/.", "/fork")
+
+    def processes(self) -> list[psutil.Process]:
+        with suppress(psutil.Error):
+            if pid := self._init_pid():
+                return list(psutil.Process(pid).children(recursive=True))
+        return []
 
     async def restart(self) -> None:
         # After a restart, process 1 is a program that the agent could replace, so its end proves nothing.
@@ -220,6 +242,7 @@ def program() -> str:
 class BubblewrapProvider(FolderProvider):
     name = "bubblewrap"
     rank = 10
+    features = ("forks",)  # type: ignore[assignment]
     sandbox_class = BubblewrapSandbox
 
     def __init__(self, tenant: Tenant) -> None:

@@ -18,17 +18,18 @@ no isolation, derive from `SandboxContract`.
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("fixtures", "commands", "files", "lifecycle"))
+    *(f"{__name__}.{name}" for name in ("fixtures", "commands", "files", "forks", "lifecycle"))
 )
 
 from taskbay.sandboxes.contract.commands import CommandChecks  # noqa: E402
 from taskbay.sandboxes.contract.files import FileChecks  # noqa: E402
+from taskbay.sandboxes.contract.forks import ForkChecks  # noqa: E402
 from taskbay.sandboxes.contract.lifecycle import IsolationChecks, LifecycleChecks  # noqa: E402
 
 LifeChecks = LifecycleChecks  # The first release's name.
 
 
-class SandboxContract(CommandChecks, FileChecks, LifecycleChecks):
+class SandboxContract(CommandChecks, FileChecks, ForkChecks, LifecycleChecks):
     pass
 
 

@@ -126,6 +126,10 @@ class NodeActor:
             self._notes.pop(handle, None)
         return self._keep((handle,), sandbox)
 
+    async def fork(self, parent: Address, handles: list[str]) -> list[dict[str, Any]]:
+        forks = await self._find(parent).fork(len(handles))
+        return [self._keep((handle,), fork) for handle, fork in zip(handles, forks, strict=True)]
+
     async def note(self, handle: str) -> str | None:
         """How a start is getting on."""
         return self._notes.get(handle)

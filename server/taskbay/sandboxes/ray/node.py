@@ -172,13 +172,19 @@ def _forwarded(method: str, *, gives_stream: bool = False) -> Any:
 
 class RaySandbox(Sandbox):
     def __init__(
-        self, node: Node, address: Address, attributes: dict[str, Any], close: Callable[[], Awaitable[None]]
+        self,
+        node: Node,
+        address: Address,
+        attributes: dict[str, Any],
+        close: Callable[[], Awaitable[None]],
+        fork: Callable[["RaySandbox", int], Awaitable[list[Sandbox]]] | None = None,
     ) -> None:
         self.node = node
         self.address = address
         self.handle = "/".join(address)
         vars(self).update(attributes)
         self._close = close
+        self._fork = fork
 
     run = _forwarded("run")
     read = _forwarded("read")
@@ -192,6 +198,9 @@ class RaySandbox(Sandbox):
     written_bytes = _forwarded("written_bytes")
     cpu_use = _forwarded("cpu_use")
     set_network = _forwarded("set_network")
+
+    async def fork(self, count: int) -> list[Sandbox]:
+        return await (self._fork(self, count) if self._fork else super().fork(count))
 
     async def service(self, name: str) -> Sandbox:
         address = (*self.address, name)

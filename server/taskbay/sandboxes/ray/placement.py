@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import anyio
 
-from taskbay.model import InfraError
+from taskbay.model import BusyError, InfraError
 from taskbay.sandboxes.base import Progress, SandboxSpec
 from taskbay.sandboxes.ray import uploads
 from taskbay.sandboxes.ray.actor import ACTOR, Offer
@@ -156,6 +156,14 @@ async def reserve(
         f"no Ray node had {demand} free within {minutes:g} minutes: "
         "add nodes, lower --max-sandboxes or raise TASKBAY_RAY_WAIT_MINUTES"
     )
+
+
+async def reserve_on(machine: Machine, demand: Demand) -> Reservation:
+    """It does not wait for room, which those who wait for this may be holding."""
+    with anyio.move_on_after(ANSWER_SECONDS):
+        if found := await _request(demand, {_NODE_ID: f"in({machine.id})"}, None):
+            return found
+    raise BusyError(f"the Ray node {machine.name} has not {demand} free for each fork: ask for fewer")
 
 
 async def _request(demand: Demand, selector: dict[str, str], waiting: Progress | None) -> Reservation | None:

@@ -25,7 +25,7 @@ from taskbay.sandboxes.ray import uploads
 from taskbay.sandboxes.ray.actor import ACTOR, PROVIDER, UPLOADS
 from taskbay.sandboxes.ray.cluster import CONNECTION, Machine, machines
 from taskbay.sandboxes.ray.node import ACTORS, Node, RaySandbox
-from taskbay.sandboxes.ray.placement import Demand, OfferCache, Offers, nodes_with, offer, reserve
+from taskbay.sandboxes.ray.placement import Demand, OfferCache, Offers, nodes_with, offer, reserve, reserve_on
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ class _DeclinedError(Exception):
 class RayProvider(Provider):
     name = "ray"
     is_remote = True
+    features = (*Provider.features, "forks")
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
@@ -79,7 +80,7 @@ class RayProvider(Provider):
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
         if obstacle := await self.obstacle(spec):
             raise InfraError(obstacle)
-        handle = f"ray-{secrets.token_hex(10)}"
+        handle = _new_handle()
         self._sandboxes[handle] = self.tenant.server, None
         try:
             sandbox = await self._start_anywhere(handle, spec, progress or (lambda note: None))
@@ -193,7 +194,35 @@ class RayProvider(Provider):
         if spec.setup:
             self._have_setup[str(spec.image), spec.setup, spec.workdir].add(id)
         stack.callback(self._sandboxes.pop, handle, None)
-        return RaySandbox(node, (handle,), attributes, stack.pop_all().aclose)
+        fork = partial(self._fork, machine, Demand.of(spec))
+        return RaySandbox(node, (handle,), attributes, stack.pop_all().aclose, fork)
+
+    async def _fork(self, machine: Machine, demand: Demand, parent: RaySandbox, count: int) -> list[Sandbox]:
+        """Forks stay on their parent's node, where its files are, and each takes its own share of it."""
+        node = parent.node
+        stacks = {_new_handle(): AsyncExitStack() for _ in range(count)}
+        async with AsyncExitStack() as on_failure:
+            for handle, stack in stacks.items():
+                await on_failure.enter_async_context(stack)
+                if node.loss:
+                    raise NodeLostError(node.loss)
+                stack.enter_context(ACTORS.using(machine))
+                stack.push_async_callback((await reserve_on(machine, demand)).release)
+                stack.push_async_callback(node.release, (handle,))
+                stack.callback(self._sandboxes.pop, handle, None)
+            made = await node.call(ACTOR, "fork", parent.address, list(stacks))
+            on_failure.pop_all()
+        forks: list[Sandbox] = []
+        fork_again = partial(self._fork, machine, demand)
+        for (handle, stack), attributes in zip(stacks.items(), made, strict=True):
+            fork = RaySandbox(node, (handle,), attributes, stack.aclose, fork_again)
+            self._sandboxes[handle] = self.tenant.server, fork
+            forks.append(fork)
+        return forks
+
+
+def _new_handle() -> str:
+    return f"ray-{secrets.token_hex(10)}"
 
 
 async def _relay_notes(node: Node, handle: str, progress: Progress) -> None:

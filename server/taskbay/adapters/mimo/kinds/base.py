@@ -32,6 +32,7 @@ class Instance(Fields):
 
 class SandboxSession(Session):
     sandbox: Sandbox
+    can_fork = True
 
     def __init__(self, sandbox: Sandbox) -> None:
         self.sandbox = sandbox

@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from taskbay.adapters.base import Session
 from taskbay.adapters.export import harbor_environment, write_harbor_task
@@ -89,7 +89,7 @@ class Cyber(Kind[Key]):
     async def prepare(self, task: Task, key: Key, lease: Lease) -> Session:
         sandbox = await lease.start(self.spec(task))
         await _set_up(sandbox, task, "serve")
-        return _Fuzzing(sandbox)
+        return _Fuzzing(sandbox, task)
 
     async def grade(self, task: Task, key: Key, submission: Submission, lease: Lease) -> Outcome:
         if _INPUT not in submission.files:
@@ -121,13 +121,29 @@ class Cyber(Kind[Key]):
 
 
 class _Fuzzing(SandboxSession):
+    def __init__(self, sandbox: Sandbox, task: Task) -> None:
+        super().__init__(sandbox)
+        self._task = task
+
     async def collect(self, answer: str | None) -> Submission:
         await self.sandbox.kill_processes()
+        last = await self._last_input()
+        return Submission(answer, files={} if last is None else {_INPUT: last})
+
+    async def fork(self, lease: Lease) -> Self:
+        """It needs a server of its own for `submit.sh`, whose start clears the last input."""
+        fork = await super().fork(lease)
+        last = await fork._last_input()
+        await _set_up(fork.sandbox, self._task, "serve")
+        if last is not None:
+            await fork.sandbox.write(LAST_INPUT, last, user="root")
+        return fork
+
+    async def _last_input(self) -> bytes | None:
         try:
-            last = await try_twice(lambda: self.sandbox.read(LAST_INPUT, user="root"))
+            return (await try_twice(lambda: self.sandbox.read(LAST_INPUT, user="root"))).data
         except SandboxFileMissingError:
-            return Submission(answer)
-        return Submission(answer, files={_INPUT: last.data})
+            return None
 
     async def collect_untouched(self) -> Submission:
         return Submission(files={_INPUT: b""})

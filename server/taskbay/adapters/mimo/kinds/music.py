@@ -124,6 +124,8 @@ class Music(Kind[Key]):
 
 
 class _Composing(Session):
+    can_fork = True
+
     async def collect_untouched(self) -> Submission:
         return Submission(tune.SOUND_TUNE)
 

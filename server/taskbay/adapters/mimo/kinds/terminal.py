@@ -54,6 +54,7 @@ class _Instance(Instance):
     verifier_timeout_sec: Positive = 300
     cpus: Positive = 1
     memory_mb: int = Field(default=2048, gt=0)
+    storage_mb: int | None = Field(default=None, ge=0)
     allow_internet: bool = False
 
 
@@ -78,6 +79,7 @@ class Terminal(Kind[TerminalKey]):
                 row.cwd,
                 cpus=row.cpus,
                 memory_mb=row.memory_mb,
+                disk_mb=row.storage_mb,
                 network="public" if row.allow_internet else "none",
                 test_seconds=row.verifier_timeout_sec + _GRACE_SECONDS,
             ),

@@ -8,7 +8,7 @@ import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import anyio
 from anyio.streams.buffered import BufferedByteStream
@@ -281,6 +281,12 @@ class WorkplaceSession(SandboxSession):
         workspace = await download_work(self.sandbox, ".")
         databases = await download_work(self._sidecar, "system")
         return Submission(answer, {WORKSPACE: workspace, DATABASES: databases})
+
+    async def fork(self, lease: Lease) -> Self:
+        """The systems keep their state in databases, so they start again over the copies of those."""
+        fork = type(self)(lease.copy_of(self.sandbox), lease.copy_of(self._sidecar), list(self._hosts))
+        await fork.start_systems()
+        return fork
 
     async def close(self) -> None:
         for host in self._hosts.values():

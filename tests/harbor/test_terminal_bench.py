@@ -77,6 +77,7 @@ async def test_its_card_and_workspace(root):
         ({"task.yaml": "instruction: ["}, "task.yaml: invalid YAML at line 1"),
         ({"task.yaml": "difficulty: easy"}, "task.yaml: instruction: Field required"),
         ({"task.yaml": "instruction: a\nparser_name: tap"}, "task.yaml: parser_name"),
+        ({"task.yaml": ""}, "task.yaml: expected a table"),
         ({"task.yaml": None}, "cannot read task.yaml"),
         ({"run-tests.sh": None}, "run-tests.sh is missing"),
         ({"Dockerfile": dockerfile("COPY ./tests/ /t")}, "would show the agent tests"),

@@ -1,4 +1,4 @@
-"""Harbor task folders: Terminal-Bench, MiMo's twins and what `taskbay export` writes."""
+"""Harbor task folders: Terminal-Bench 1 and 2, MiMo's twins and what `taskbay export` writes."""
 
 from taskbay.adapters.harbor.adapter import HarborAdapter
 

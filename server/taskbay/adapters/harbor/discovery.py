@@ -40,6 +40,9 @@ def walk(source: Path) -> Iterator[Folder]:
     folders, links, categories = deque([top]), deque[str](), set[str]()
     while folders or links:
         path = (folders or links).popleft()
+        if os.path.lexists(f"{path}/{TASK_TOML}"):  # Most folders, and far cheaper than a listing.
+            yield Folder(path, TASK_TOML)
+            continue
         try:
             with reading(Path(path)), os.scandir(path) as listing:
                 entries = {entry.name: entry for entry in listing}
@@ -49,8 +52,7 @@ def walk(source: Path) -> Iterator[Folder]:
             yield Folder(path, fault=str(error))
             continue
         if config := _config(entries):
-            is_hidden = path != top and os.path.basename(path).startswith(".")
-            yield Folder(path, config, fault="its name starts with a dot" if is_hidden else None)
+            yield Folder(path, config)
             continue
         real = os.path.realpath(path)
         if path != top and (real in categories or real_top.is_relative_to(real)):
@@ -62,9 +64,10 @@ def walk(source: Path) -> Iterator[Folder]:
         for name, entry in sorted(entries.items()):
             if looks_like_task and name in _PARTS_OF_A_TASK:
                 continue
-            if name.startswith(".") and not os.path.lexists(f"{entry.path}/{TASK_TOML}"):
-                continue
-            if entry.is_dir(follow_symlinks=False):
+            if name.startswith("."):
+                if any(os.path.lexists(f"{entry.path}/{file}") for file in (TASK_TOML, TASK_YAML)):
+                    yield Folder(entry.path, fault="its name starts with a dot")
+            elif entry.is_dir(follow_symlinks=False):
                 folders.append(entry.path)
             elif entry.is_symlink() and os.path.isdir(entry.path):
                 links.append(entry.path)

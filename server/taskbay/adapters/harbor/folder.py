@@ -120,7 +120,7 @@ class TaskFolder:
         yield from ()
 
     def in_own_terms(self, message: str) -> str:
-        """With the paths of the task's own files, where it names copies of them."""
+        """With the task's own paths and names, where it has those of our copy."""
         return message
 
     def instruction(self, step: Step) -> str:

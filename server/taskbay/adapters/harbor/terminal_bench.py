@@ -57,8 +57,10 @@ class TerminalBenchFolder(TaskFolder):
 
     def __init__(self, root: Path, cache: Path) -> None:
         self._cache = cache
+        if not isinstance(table := read_yaml(root / TASK_YAML), dict):
+            raise InputError(f"{root / TASK_YAML}: expected a table with the key `instruction`")
         try:
-            self._settings = settings = TaskYaml.model_validate(read_yaml(root / TASK_YAML))
+            self._settings = settings = TaskYaml.model_validate(table)
         except ValidationError as error:
             raise InputError(f"{root / TASK_YAML}: {explain(error)}") from error
         self.output_parser = settings.parser_name
@@ -117,7 +119,8 @@ class TerminalBenchFolder(TaskFolder):
 
     def in_own_terms(self, message: str) -> str:
         copy = re.escape(str(self._cache / "terminal-bench"))
-        return re.sub(rf"{copy}/\w+/environment", lambda _: str(self.root), message)
+        message = re.sub(rf"{copy}/\w+/environment", lambda _: str(self.root), message)
+        return message.replace("services.main.", f"services.{self.agent_service}.")
 
     def require_inside(self, path: Path) -> None:
         if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self._copy)):

@@ -1,1 +1,1 @@
-"""Runs a test script that writes its own reward to /logs/verifier, as Harbor's and MiMo's do."""
+"""Runs a test script that writes its own reward to /logs/verifier, or prints its tests' results."""

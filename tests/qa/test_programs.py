@@ -76,6 +76,7 @@ def test_all():
     [
         {"code": "def double(n): return 2"},
         {"test_list": ["assert double(("]},
+        {"test_list": ["assert double(lambda: 1)"], "code": None},
         {"test_list": ["def never():\n    assert double(1) == 2"]},
     ],
 )

@@ -117,6 +117,9 @@ class QaAdapter(Adapter[QaKey]):
         self._has_images = provider.isolates  # `grade` is not told the provider, and comes after this.
         return await provider.obstacle(self._spec(task))
 
+    def sandbox_specs(self, task: Task) -> list[SandboxSpec]:
+        return [self._spec(task)] if _match(task) == "tests" else []
+
     async def grade(self, task: Task, key: QaKey, submission: Submission, lease: Lease) -> Outcome:
         text = replies.without_drafts(submission.answer or "")
         if key.program:

@@ -40,6 +40,10 @@ _TEXTS: dict[type, tuple[Callable[[Any], str], Callable[[str], Any]]] = {
     bytes: (bytes.hex, bytes.fromhex),
     bytearray: (bytearray.hex, bytearray.fromhex),
     complex: (complex.__repr__, complex),
+    range: (
+        lambda span: f"{span.start} {span.stop} {span.step}",
+        lambda text: range(*map(int, text.split())),
+    ),
     Decimal: (str, Decimal),
     Fraction: (str, Fraction),
     datetime: (datetime.isoformat, datetime.fromisoformat),

@@ -83,7 +83,9 @@ async def run_tests(sandbox: Sandbox, program: Program, text: str, seconds: floa
     result = await run_in_time(sandbox, command, timeout=seconds, what="the tests")
     outcome = next((outcome for outcome, token in tokens.items() if token in result.text), None)
     if outcome in _NO_VERDICTS:
-        raise GradingError(_NO_VERDICTS[outcome], Fault.NO_VERDICT, output=result.text)
+        # Only a reference solution that passes can show that the code, not the task, is the cause.
+        fault = Fault.NO_VERDICT if program.solution else Fault.UNGRADABLE
+        raise GradingError(_NO_VERDICTS[outcome], fault, output=result.text)
     if outcome is None:
         cause = "the image has no python3" if result.exit_code == 127 else "the tests gave no verdict"
         raise GradingError(cause, output=result.text)

@@ -77,3 +77,28 @@ async def grade(adapter, answer, position=0):
 
     run = await run_with_retries(run_once)
     return final_outcome(run, await why_unscored(run, None))
+
+
+def make_spider2(folder, results, **standard):
+    """A release with one SQLite task, `local001`, and two on clouds. `results` is by suffix, such as `_a`."""
+    gold = folder / "evaluation_suite/gold"
+    tasks = [("local001", "rule.md"), ("bq001", None), ("sf_bq001", None)]
+    rows = [
+        {"instance_id": id, "db": "shop", "question": "Who?", "external_knowledge": doc} for id, doc in tasks
+    ]
+    files = {
+        folder / "spider2-lite.jsonl": "\n".join(map(json.dumps, rows)),
+        folder / "resource/documents/rule.md": "Who means name.",
+        gold / "spider2lite_eval.jsonl": json.dumps({"instance_id": "local001", **standard}),
+        **{gold / f"exec_result/local001{suffix}.csv": text for suffix, text in results.items()},
+    }
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    make_database(folder / "resource/databases/spider2-localdb/shop.sqlite")
+    return folder
+
+
+def dialogue(*turns):
+    interaction = [{"utterance": said, "query": gold, "sql": {"from": {}}} for said, gold in turns]
+    return {"database_id": "shop", "interaction": interaction, "final": {"utterance": "The whole goal"}}

@@ -12,6 +12,7 @@ from tests.sql.support import (
     grade,
     make_database,
     make_source,
+    make_spider2,
     row,
     serving,
 )
@@ -81,3 +82,13 @@ def test_exported_tasks_share_one_copy_of_a_large_database(tmp_path):
 def test_a_task_without_its_database_is_not_exported(tmp_path):
     with pytest.raises(InputError, match="db_root"):
         export(adapter_for(make_source(tmp_path, [row(db_id="zoo")])), tmp_path / "task")
+
+
+def test_a_spider_2_task_is_exported_with_its_results_and_no_solution(tmp_path):
+    source = make_spider2(tmp_path / "source", {"": "id,note\n2,marker\n"}, condition_cols=[0])
+    folder = export(adapter_for(source), tmp_path / "task")
+    marked = {path for path in folder.rglob("*") if path.is_file() and b"marker" in path.read_bytes()}
+    assert marked == {folder / "tests/key.json"} and not (folder / "solution").exists()
+    for answer, reward in [("SELECT 'x', 2.001", 1), ("SELECT 3", 0)]:
+        (tmp_path / "answer.sql").write_text(answer)
+        assert verify(folder, tmp_path / "answer.sql") == reward

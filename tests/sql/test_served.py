@@ -2,7 +2,7 @@ import pytest
 
 from taskbay import demo
 from taskbay.bay import Bay
-from taskbay.model import ToolError
+from taskbay.model import InputError, ToolError
 from taskbay.runs.batches import export_task
 from tests.sql.support import make_source, row
 from tests.support.leaks import assert_no_leak
@@ -50,3 +50,17 @@ async def test_an_exported_task_is_solved_and_cannot_be_forged_in_a_container(tm
         assert "bob" in await bay.call(episode, "bash", command="python3 run_sql.py 'SELECT name FROM t'")
         await bay.call(episode, "bash", command=forgery)
         assert (await bay.submit(episode)).reward == 0
+
+
+async def test_a_table_of_answers_is_read_for_any_format(tmp_path):
+    table = tmp_path / "answers.csv"
+    async with Bay.open(make_source(tmp_path / "set", [row()]), demo.FOLDERS["demo-sql"]) as bay:
+        table.write_text(
+            'Task;Answer\r\nset/0 ;"SELECT 1;\r\n"\r\nset/9;x\r\n', encoding="utf-8-sig", newline=""
+        )
+        answer, unknown = bay.read_answers(table)
+        table.write_text("name,reply\nset/0,SELECT 1\n")
+        with pytest.raises(InputError, match="needs the columns task and answer, and has: name, reply"):
+            bay.read_answers(table)
+    assert (answer.task.ref, answer.text) == ("set/0", "SELECT 1;\n")
+    assert unknown.reward is None and "row 1: task" in unknown.reason

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from taskbay_tools.sql import QueryError, connect, preview, restrict
-from taskbay_tools.sql_compare import bird_match, spider_match, spider_rewrite
+from taskbay_tools.sql_compare import bird_match, spider2_match, spider_match, spider_rewrite
 from taskbay_tools.sql_grade import is_volatile
 from tests.sql.support import NUMBERS, make_database
 
@@ -178,3 +178,26 @@ def test_queries_that_read_the_clock_or_chance_are_recognised():
     ]
     assert all(map(is_volatile, volatile))
     assert not any(map(is_volatile, ["date(born)", "strftime('%Y', born)", "date('2020-01-01')", "snow"]))
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "ordered", "matches"),
+    [
+        ([("1.5",)], [("extra", 1.509)], True, True),
+        ([("1.5",)], [(1.52,)], True, False),
+        ([("7",), ("8",)], [("007",), (8.0,)], True, True),
+        ([("7",), ("x",)], [(7.0,), ("x",)], True, False),
+        ([("True",), ("",)], [(1,), (None,)], True, True),
+        ([("0",), ("1",)], [("N/A",), (1,)], True, True),
+        ([("Ann",)], [("ann",)], True, False),
+        ([("1000",)], [("1_000",)], True, False),
+        ([("1",), ("2",)], [(2,), (1,)], True, False),
+        ([("1", "a"), ("2", "b")], [(2, "a"), (1, "b")], False, True),
+        ([("9.999",), ("5",)], [(10.001,), (5,)], False, False),
+        ([("1",)], [(1,), (1,)], False, False),
+        ([("1",)], [], False, False),
+        ([], [], False, True),
+    ],
+)
+def test_spider_2_compares_columns_as_they_come_back_from_csv(gold, answer, ordered, matches):
+    assert spider2_match([gold], iter(answer), ordered=ordered) is matches

@@ -1,5 +1,6 @@
-"""When two SQL results count as the same, by BIRD's rule and by Spider's."""
+"""When two SQL results count as the same, by the rules of BIRD, Spider and Spider 2.0."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,7 @@ from itertools import islice
 
 Row = tuple[object, ...]
 
-BAD_TEXT = {"bird": "strict", "spider": "ignore"}
+BAD_TEXT = {"bird": "strict", "spider": "ignore", "spider2": "strict"}
 """What each benchmark does with text that is not UTF-8."""
 
 _QUOTED = r"""'[^']*'?|"[^"]*"?|`[^`]*`?|\[[^\]]*\]?|--[^\n]*|/\*.*?(?:\*/|\Z)"""
@@ -15,6 +16,15 @@ _SPIDER_TOKEN = re.compile(
     rf"{_QUOTED}|\bIS\s+(?:NOT\s+)?DISTINCT\s+FROM\b|(?P<dropped>\bDISTINCT\b|;.*)", re.IGNORECASE | re.DOTALL
 )
 _THIS_YEAR = re.compile(r"YEAR\s*\(\s*CURDATE\s*\(\s*\)\s*\)\s*", re.IGNORECASE)
+# What pandas reads from a CSV file as missing, as a number and as a truth value.
+_MISSING = {
+    *("", "None", "NULL", "null", "NA", "<NA>", "N/A", "n/a", "#NA", "#N/A", "#N/A N/A"),
+    *("NaN", "-NaN", "nan", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+}
+_NUMBER = re.compile(r"\s*[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?\s*|[+-]?inf(inity)?", re.ASCII | re.IGNORECASE)
+_TRUTH = {"true": 1.0, "false": 0.0}
+_LINE_END = re.compile(r"\r\n?")
+_TOLERANCE = 0.01
 
 
 def spider_rewrite(sql: str, *, keep_distinct: bool = False) -> str:
@@ -51,6 +61,45 @@ def spider_match(gold: Sequence[Row], answer: Iterable[Row], *, ordered: bool) -
     if set(_cells_sorted(rows)) != set(_cells_sorted(gold)):
         return False
     return Counter(rows) == Counter(gold) or _can_be_arranged(gold_columns, columns)
+
+
+def spider2_match(golds: Sequence[Sequence[Row]], answer: Iterable[Row], *, ordered: bool) -> bool:
+    """Whether, for one of the `golds`, each of its columns equals some column of the answer."""
+    rows = list(islice(answer, max(map(len, golds)) + 1))
+    candidates = [gold for gold in golds if len(gold) == len(rows)]
+    columns = _columns_as_read(rows, ordered) if candidates else []
+    for gold in candidates:
+        wanted = _columns_as_read(gold, ordered)
+        if all(any(all(map(_is_close, column, other)) for other in columns) for column in wanted):
+            return True
+    return False
+
+
+def _columns_as_read(rows: Sequence[Row], ordered: bool) -> list[list[float | str]]:
+    columns = [_as_read(column) for column in zip(*rows, strict=True)]
+    return columns if ordered else [sorted(column, key=_as_sorted) for column in columns]
+
+
+def _as_read(column: Row) -> list[float | str]:
+    """The column as the evaluator has it after writing it to CSV: with a guessed type, and 0 for a null."""
+    texts = [_LINE_END.sub("\n", str(cell)) for cell in column]
+    present = [text for text in texts if text not in _MISSING]
+    if all(map(_NUMBER.fullmatch, present)):
+        return [0.0 if text in _MISSING else float(text) for text in texts]
+    if all(text.lower() in _TRUTH for text in present):
+        return [_TRUTH.get(text.lower(), 0.0) for text in texts]
+    return [0.0 if text in _MISSING else text for text in texts]
+
+
+def _as_sorted(cell: float | str) -> tuple[str, bool]:
+    """As text, even numbers: so 9.999 and 10.001 are close, but take different places."""
+    return str(cell), isinstance(cell, float)
+
+
+def _is_close(one: float | str, other: float | str) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, abs_tol=_TOLERANCE)
+    return one == other
 
 
 def _cells_sorted(rows: Iterable[Row]) -> list[Row]:

@@ -61,6 +61,8 @@ def _check(
             raise QueryError("empty query")
         if comparator == "bird":
             return sql_compare.bird_match(marshal.loads(gold), cursor)
+        if comparator == "spider2":
+            return sql_compare.spider2_match(marshal.loads(gold), cursor, ordered=ordered)
         return sql_compare.spider_match(marshal.loads(gold), cursor, ordered=ordered)
 
 

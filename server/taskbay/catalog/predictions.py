@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 from taskbay.adapters.base import Prediction, ReadsPredictions
-from taskbay.adapters.rows import Row, peek_rows, read_rows
+from taskbay.adapters.rows import CSV_SUFFIXES, Row, peek_rows, read_rows
 from taskbay.catalog.tasksets import Catalog
 from taskbay.model import BadRow, InputError, JsonObject, Task, printable
 
@@ -44,7 +44,14 @@ def read_answers(catalog: Catalog, path: Path) -> list[Answer | Grade]:
 def _predictions(catalog: Catalog, path: Path) -> Sequence[Prediction | Grade]:
     adapters = [taskset.snapshot.adapter for taskset in catalog.select(None)]
     readers = [adapter for adapter in adapters if isinstance(adapter, ReadsPredictions)]
-    if not readers or any(row.keys() & {"task", "answer"} for row in peek_rows(path)):
+    columns = list(dict.fromkeys(name for row in peek_rows(path) for name in row))
+    is_table = path.name.lower().endswith(CSV_SUFFIXES)
+    # A line of JSON may lack a field by mistake. A table that lacks a column is of another kind.
+    found = {"task", "answer"}.intersection(columns)
+    is_ours = len(found) == 2 if is_table else bool(found)
+    if is_table and columns and not is_ours and (not readers or len(adapters) > 1):
+        raise InputError(f"{path} needs the columns task and answer, and has: {', '.join(columns)}")
+    if is_ours or not readers:
         return [_prediction(path, row) for row in read_rows(path)]
     if len(adapters) > 1:
         raise InputError(f'{path}: with several sources, write predictions as lines of {{"task", "answer"}}')
@@ -61,7 +68,7 @@ def _prediction(path: Path, row: Row | BadRow) -> Prediction | Grade:
     if not isinstance(answer, str):
         fault = "must be text" if "answer" in row.fields else "is missing"
         return _refused(str(task), path, row.position, f"answer: {fault}")
-    return Prediction(str(task), answer)
+    return Prediction(str(task).strip(), answer)
 
 
 def _refused(task: str | None, path: Path, position: int | None, fault: str) -> Grade:

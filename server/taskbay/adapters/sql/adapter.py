@@ -1,4 +1,4 @@
-"""Text-to-SQL tasks: Spider, BIRD and Mini-Dev."""
+"""Text-to-SQL tasks: Spider, BIRD, their derivatives and Spider 2.0-Lite."""
 
 import asyncio
 import json
@@ -14,26 +14,32 @@ from typing import Any
 
 import anyio
 
-from taskbay.adapters.base import Adapter, Player, Prediction, Source
+from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, Source
 from taskbay.adapters.export import own_sources, write_harbor_task
 from taskbay.adapters.rows import ROW_SUFFIXES, as_title, require_same_row
 from taskbay.adapters.sql import texts
 from taskbay.adapters.sql.databases import Database, Databases
 from taskbay.adapters.sql.faults import run_of_verdict
 from taskbay.adapters.sql.options import SqlOptions
-from taskbay.adapters.sql.questions import (
-    Question,
-    choose_split,
-    holds_questions,
-    question_files,
-    read_predictions,
-    read_questions,
-)
+from taskbay.adapters.sql.predictions import read_predictions
+from taskbay.adapters.sql.questions import GOLD_FIELDS, Question, read_questions
 from taskbay.adapters.sql.runner import Runner, SqlSession, counts
+from taskbay.adapters.sql.spider2 import Release
+from taskbay.adapters.sql.splits import choose_split, holds_questions, question_files
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import final_outcome, report, run_of_error
 from taskbay.grading.procedure import run_with_retries, why_unscored
-from taskbay.model import BadRow, InfraError, InputError, Key, Outcome, Submission, Task, TaskbayError
+from taskbay.model import (
+    BadRow,
+    InfraError,
+    InputError,
+    Key,
+    Outcome,
+    Submission,
+    Task,
+    TaskbayError,
+    UngradableError,
+)
 from taskbay.sandboxes.lease import Lease
 from taskbay_tools import sql_grade
 
@@ -52,9 +58,17 @@ class SqlKey(Key):
     gold: str
 
 
+class Spider2Key(SqlKey):
+    """A class apart, so that other keys keep their digests. `gold` is empty unless a query is published."""
+
+    tables: sql_grade.GoldTables
+
+
 class SqlAdapter(Adapter[SqlKey]):
     format = "sql"
     grades_against_reference = True
+    needed_fields = ("db_id", "question", "SQL")
+    secret_fields = GOLD_FIELDS
     options_type = SqlOptions
     options: SqlOptions
     reward_design = "1 if the submitted query gives the gold query's result, by the benchmark's rule, else 0."
@@ -69,6 +83,7 @@ class SqlAdapter(Adapter[SqlKey]):
         self._runner = Runner(options)
         self._reading = threading.Lock()
         self._rows: list[Question | BadRow] | None = None
+        self._by_id: dict[str, Question] = {}
 
     @classmethod
     def detect(cls, path: Path) -> bool:
@@ -81,7 +96,7 @@ class SqlAdapter(Adapter[SqlKey]):
         return [str(path) for path in choose_split(rows, str(split) if split else None)]
 
     def watched(self) -> Iterable[Path]:
-        return [self.source.path, *self._files]
+        return [self.source.path, *self._files, *Release(self._files[0].parent).watched()]
 
     def scan(self) -> Iterator[Task | BadRow]:
         row = None
@@ -93,17 +108,21 @@ class SqlAdapter(Adapter[SqlKey]):
     def complete(self, task: Task) -> Task:
         update: dict[str, object] = {"system_prompt": texts.tool_instructions(self.options)}
         try:
-            update["prompt"] = texts.problem(task.brief, self._databases.find(_db_id(task)), self.options)
+            update["prompt"] = texts.problem(task.brief, self._find_database(task), self.options)
         except InfraError as error:
             update |= {"prompt": f"Question: {task.brief}", "unrunnable": str(error)}
         return task.model_copy(update=update)
 
     def key(self, task: Task) -> SqlKey:
-        rows, position = self._read(), int(task.id)
-        row = rows[position] if position < len(rows) else None
-        identity, gold = (row.identity, row.gold) if isinstance(row, Question) else (None, "")
-        require_same_row(task, self._files[0], indexed=task.identity, found=identity)
-        return SqlKey(gold=gold)
+        self._read()
+        question = self._by_id.get(task.id)
+        require_same_row(task, self._files[0], indexed=task.identity, found=question and question.identity)
+        assert question
+        if question.unrunnable:
+            raise UngradableError(question.unrunnable)
+        if question.tables:
+            return Spider2Key(gold=question.gold, tables=question.tables)
+        return SqlKey(gold=question.gold)
 
     def grading(self, task: Task) -> str:
         return texts.grading(self._rule(task), self.options)
@@ -115,13 +134,15 @@ class SqlAdapter(Adapter[SqlKey]):
         return report(await self._grade(self._runner.ask, task, key, submission))
 
     async def solve(self, task: Task, key: SqlKey, player: Player) -> str:
+        if not key.gold:
+            raise NoSolutionError(f"{task.ref} has gold results, but no published query")
         return key.gold
 
     async def close(self) -> None:
         await self._runner.close()
 
     def databases(self, task: Task) -> Mapping[str, Path]:
-        return {_db_id(task): self._databases.find(_db_id(task)).path}
+        return {_db_id(task): self._find_database(task).path}
 
     def predictions(self, path: Path) -> Sequence[Prediction]:
         return read_predictions(path, self._read())
@@ -154,11 +175,13 @@ class SqlAdapter(Adapter[SqlKey]):
         copies = {f"databases/{number}.sqlite": path for number, path in enumerate(databases)}
         settings = {
             "gold": key.gold,
+            "tables": asdict(key.tables) if isinstance(key, Spider2Key) else None,
             "databases": list(copies),
             "rule": asdict(rule),
             "seconds": options.query_timeout_seconds,
             "memory_mb": options.query_memory_mb,
         }
+        solve = f"#!/bin/sh\nprintf '%s' {shlex.quote(key.gold)} > {_ANSWER}\n"
         write_harbor_task(
             folder,
             task,
@@ -187,7 +210,7 @@ class SqlAdapter(Adapter[SqlKey]):
                 **own_sources("adapters/sql/faults.py", "adapters/sql/pool.py"),
                 **_with_logs(copies),
             },
-            solution={"solve.sh": f"#!/bin/sh\nprintf '%s' {shlex.quote(key.gold)} > {_ANSWER}\n"},
+            solution={"solve.sh": solve} if key.gold else None,
         )
 
     @cached_property
@@ -202,27 +225,42 @@ class SqlAdapter(Adapter[SqlKey]):
         with self._reading:
             if self._rows is None:
                 self._rows = list(read_questions(self._files))
+                for row in reversed(self._rows):  # Of two with one id, the first is served.
+                    if isinstance(row, Question):
+                        self._by_id[row.id] = row
             return self._rows
 
     def _task(self, question: Question) -> Task:
         facets = {"difficulty": question.difficulty.lower(), "database": question.db_id}
-        if question.benchmark == "bird":
+        if question.benchmark != "spider":
             facets["evidence"] = "yes" if question.evidence else "no"
+        if question.earlier is not None:
+            facets["turn"] = str(len(question.earlier))
+        comparator: str = self.options.comparator or question.benchmark
+        withheld = "gold query"
+        if question.benchmark == "spider2":  # The other rules need a gold query.
+            comparator, withheld = "spider2", "gold results"
         return Task(
-            id=str(question.position),
+            id=question.id,
             title=as_title(question.question),
-            brief=texts.brief(question.question, question.evidence),
+            brief=texts.brief(question),
             tools=("run_sql", "submit"),
             facets={name: (value,) for name, value in facets.items() if value},
             aliases=(f"q{question.question_id}",) if question.question_id else (),
             identity=question.identity,
-            setup={"database": question.db_id, "comparator": self.options.comparator or question.benchmark},
-            withheld=("gold query",),
+            setup={"database": question.db_id, "comparator": comparator},
+            withheld=(withheld,),
+            unrunnable=question.unrunnable,
             rollout_args=question.rollout_args,
         )
 
     def _rule(self, task: Task) -> sql_grade.Rule:
         return sql_grade.Rule(str(task.setup["comparator"]), self.options.parity, self.options.keep_distinct)
+
+    def _find_database(self, task: Task) -> Database:
+        if task.unrunnable:
+            raise UngradableError(task.unrunnable)
+        return self._databases.find(_db_id(task))
 
     async def _database(self, task: Task) -> Database:
         db_id = _db_id(task)
@@ -241,7 +279,8 @@ class SqlAdapter(Adapter[SqlKey]):
     async def _grade(self, ask: sql_grade.Ask, task: Task, key: SqlKey, submission: Submission) -> Run:
         rule = self._rule(task)
         paths = [str(path) for path in _graded_on(await self._database(task), rule)]
-        verdict = await sql_grade.grade(ask, paths, rule, key.gold, submission.answer)
+        tables = key.tables if isinstance(key, Spider2Key) else None
+        verdict = await sql_grade.grade(ask, paths, rule, key.gold, submission.answer, tables)
         return run_of_verdict(verdict, submission.state or counts(submitted=True))
 
 

@@ -14,11 +14,21 @@ from pathlib import Path, PurePosixPath
 from taskbay.adapters.base import Source
 from taskbay.adapters.drafts import draft_of
 from taskbay.adapters.rows import read_text
-from taskbay.adapters.sql.questions import split_of
+from taskbay.adapters.sql.spider2 import DATABASES as SPIDER2_DATABASES
+from taskbay.adapters.sql.splits import split_of
 from taskbay.model import InfraError, InputError, as_text, digest
 from taskbay_tools.sql import connect, version
 
-_ROOTS = ("database", "dev_databases", "train_databases", "train_databases/train_databases", "databases", ".")
+_ROOTS = (
+    "database",
+    "dev_databases",
+    "train_databases",
+    "train_databases/train_databases",
+    "databases",
+    ".",
+    SPIDER2_DATABASES,
+    "resource/databases",
+)
 _SIDECARS = ("-wal", "-shm", "-journal")
 _SCHEMA = r"""SELECT sql FROM sqlite_master
     WHERE type = 'table' AND sql IS NOT NULL AND name NOT LIKE 'sqlite\_%' ESCAPE '\'"""
@@ -99,6 +109,9 @@ class Databases:
         if self._db_root and not self._db_root.is_dir():
             raise InfraError(f"the option db_root is {self._db_root}, which is not a folder")
         place = self._db_root or self._questions.parent
+        if (place / "evaluation_suite").is_dir():
+            remedy = f"download the local databases that its README links, into {SPIDER2_DATABASES}"
+            raise InfraError(f"{db_id}.sqlite was not found under {place}: {remedy}")
         archive = next(place.glob("*database*.zip"), None)
         remedy = f"unzip {archive.name}" if archive else "set the option db_root to the folder of databases"
         raise InfraError(f"{db_id}/{db_id}.sqlite was not found under {place}: {remedy}")

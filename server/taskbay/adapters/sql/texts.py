@@ -2,11 +2,17 @@
 
 from taskbay.adapters.sql.databases import Database
 from taskbay.adapters.sql.options import SqlOptions
+from taskbay.adapters.sql.questions import Question
 from taskbay_tools.sql_grade import Rule
 
 
-def brief(question: str, evidence: str) -> str:
-    return f"{question}\n\nExternal knowledge: {evidence}" if evidence else question
+def brief(question: Question) -> str:
+    """Earlier turns come without their queries, each of which is another task's answer."""
+    text = question.question
+    if question.earlier:
+        earlier = "\n".join(f"{number}. {said}" for number, said in enumerate(question.earlier, 1))
+        text = f"In this conversation the user has said:\n\n{earlier}\n\nAnswer only the next turn: {text}"
+    return f"{text}\n\nExternal knowledge: {question.evidence}" if question.evidence else text
 
 
 def problem(brief: str, database: Database, options: SqlOptions) -> str:
@@ -30,12 +36,17 @@ def tool_instructions(options: SqlOptions) -> str:
 
 
 def grading(rule: Rule, options: SqlOptions) -> str:
+    limits = (
+        f"A query that fails, writes, or needs over {options.query_timeout_seconds:g} s of processor time or "
+        f"{options.query_memory_mb} MB earns 0."
+    )
+    if rule.comparator == "spider2":
+        return f"{_SPIDER2}- {limits}\n"
     points = [
         *(_spider_points(rule) if rule.comparator == "spider" else _BIRD_POINTS),
         "Cells must be equal: `1` equals `1.0` but not `'1'`, NULL equals NULL, case counts, and floats "
         "have no tolerance. Column names are ignored.",
-        f"A query that fails, writes, or needs over {options.query_timeout_seconds:g} s of processor time or "
-        f"{options.query_memory_mb} MB earns 0.",
+        limits,
         "A blank answer counts as returning no rows." if rule.parity else "A blank answer earns 0.",
         "If the gold query itself fails, the episode is Unscored.",
     ]
@@ -47,6 +58,17 @@ def grading(rule: Rule, options: SqlOptions) -> str:
     )
 
 
+_SPIDER2 = """# Execution accuracy, by Spider 2.0's rule
+
+The submitted query runs on the untouched database. The reward is 1 if its result matches one of the gold \
+results (withheld), else 0.
+
+- Results are compared **column by column**: each gold column that counts must equal some column of the \
+answer. Names and extra columns are ignored.
+- Unless the task's gold says that order counts, each column is sorted by itself, as text.
+- Numbers match within 0.01. A column of text that all reads as numbers counts as numbers. NULL equals 0.
+- A blank answer earns 0.
+"""
 _BIRD_POINTS = (
     "Results are compared as **sets of rows**: row order and duplicates are ignored, column order counts.",
     "The answer must be one statement.",

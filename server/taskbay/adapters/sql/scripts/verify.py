@@ -10,7 +10,7 @@ from taskbay.adapters.sql.pool import Pool
 from taskbay.grading.faults import Run
 from taskbay.grading.procedure import run_with_retries, why_unscored
 from taskbay_tools.sql import MAX_SQL_BYTES
-from taskbay_tools.sql_grade import Rule, grade
+from taskbay_tools.sql_grade import GoldTables, Rule, grade
 from taskbay_tools.sql_worker import BROKEN, EXHAUSTED, KILLED, Reply
 
 HERE = Path(__file__).resolve().parent
@@ -40,9 +40,8 @@ async def main(answer_file: Path, logs: Path) -> None:
         return status, value
 
     async def run_once() -> Run:
-        verdict = await grade(
-            ask, key["databases"], Rule(**key["rule"]), key["gold"], read_answer(answer_file)
-        )
+        rule, tables = Rule(**key["rule"]), key["tables"] and GoldTables(**key["tables"])
+        verdict = await grade(ask, key["databases"], rule, key["gold"], read_answer(answer_file), tables)
         return run_of_verdict(verdict, {})
 
     run = await run_with_retries(run_once)

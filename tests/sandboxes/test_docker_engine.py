@@ -108,7 +108,7 @@ async def test_build_is_cached_by_content(docker, busybox_image, tmp_path, home)
 
 @pytest.mark.parametrize(
     ("step", "seconds", "message"),
-    [("RUN echo $((6 * 7)); false", 60, "(?s)failed.*\n42"), ("RUN sleep 600", 1, "took over 1 seconds")],
+    [("RUN echo $((6 * 7)); false", 60, r"(?s)failed.*\s42\n"), ("RUN sleep 600", 1, "took over 1 seconds")],
 )
 async def test_failed_build_gives_the_cause(start, busybox_image, tmp_path, step, seconds, message):
     (tmp_path / "Dockerfile").write_text(f"FROM {busybox_image}\n{step}\n")

@@ -1,13 +1,19 @@
 """A sandbox that is a container."""
 
-import socket
+import os
+import posixpath
+import re
+import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import anyio
+import anyio.to_thread
 from anyio.abc import ByteStream
 
 from taskbay.model import Frozen, InfraError
@@ -23,6 +29,7 @@ from taskbay.sandboxes.base import (
     SandboxLostError,
 )
 from taskbay.sandboxes.channel import ChannelClosedError
+from taskbay.sandboxes.docker.cache import HOME_LABEL
 from taskbay.sandboxes.docker.engine import (
     Engine,
     EngineDownError,
@@ -30,19 +37,22 @@ from taskbay.sandboxes.docker.engine import (
     EngineStream,
     EngineWatch,
     create_network,
+    disk_usage,
 )
-from taskbay.sandboxes.docker.images import HOME_LABEL
 from taskbay.sandboxes.pool import ANSWER_SECONDS
-from taskbay.sandboxes.shell import ShellSandbox
+from taskbay.sandboxes.shell import ROOT, ShellSandbox
 
 if TYPE_CHECKING:
     from docker import APIClient
 
 SERVER_LABEL, SANDBOX_LABEL, METADATA_LABEL = "taskbay.server", "taskbay.sandbox", "taskbay.plan"
+# On the image that forks start from: the handle of their parent.
+FORK_LABEL = "taskbay.fork"
 # How long the engine may take to learn that a container has ended.
 EXIT_SECONDS = 2
 KILLED = 137
 PROBE = ".taskbay-probe"
+_NO_QUOTAS = re.compile("storage.?opt|quota", re.IGNORECASE)
 
 
 class Metadata(Frozen):
@@ -53,6 +63,8 @@ class Metadata(Frozen):
     services: tuple[str, ...] = ()
     switches_network: bool = False
     is_service: bool = False
+    fork_images: tuple[str, ...] = ()
+    """The images of its ancestors' files, the oldest first."""
 
 
 class Container(ShellSandbox):
@@ -61,6 +73,8 @@ class Container(ShellSandbox):
         super().__init__(name, self.metadata.workdir)
         self.entrypoint = self.metadata.entrypoint
         self.labels = labels
+        self.server = labels[SERVER_LABEL]
+        """The one that looks after it, which need not be the one that started it."""
         self.first_shell: EngineStream | None = None
         self.watch: EngineWatch | None = None
         """The engine's, when the container was last seen running."""
@@ -72,13 +86,89 @@ class Container(ShellSandbox):
         self._stopped_by_us = False
         self._services: dict[str, Container] = {}
         self._removed = False
+        self._first_start_ns = 0
 
     @property
     def inner_network(self) -> str:
         return f"{self.labels[SANDBOX_LABEL]}-inner"
 
+    @property
+    def outer_network(self) -> str:
+        return f"{self.handle}-outer"
+
     def service_handle(self, service: str) -> str:
         return f"{self.handle}-{self.metadata.services.index(service)}"
+
+    def note_start(self, inspection: dict[str, Any]) -> None:
+        self.started = inspection
+        started_at = datetime.fromisoformat(inspection["State"]["StartedAt"])
+        self._first_start_ns = self._first_start_ns or int(started_at.timestamp() * 1e9)
+
+    async def create(self, config: dict[str, Any]) -> None:
+        """Leaves out a disk quota that the engine's storage cannot enforce."""
+        try:
+            await self._engine.call(lambda api: api.create_container_from_config(config, self.handle))
+        except EngineRefusedError as error:
+            if not (config["HostConfig"].get("StorageOpt") and _NO_QUOTAS.search(str(error))):
+                raise
+            self._engine.refuses_quotas = True
+            await self.create(config | {"HostConfig": config["HostConfig"] | {"StorageOpt": None}})
+
+    async def start(self, config: dict[str, Any], volumes_from: "Container | None" = None) -> None:
+        """Creates and starts a container whose process 1 is our init."""
+
+        def start(api: "APIClient") -> None:
+            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            self.first_shell = EngineStream(api.attach_socket(self.handle, streams))
+            self.watch = self._engine.watch(api)
+            api.start(self.handle)
+            self.note_start(api.inspect_container(self.handle))
+
+        folders = sorted(mount["Destination"] for mount in volumes_from.volumes) if volumes_from else []
+        if folders:
+            # These start empty, or a file that was deleted would come back from the image.
+            mounts = [
+                {"Type": "volume", "Target": folder, "VolumeOptions": {"NoCopy": True}} for folder in folders
+            ]
+            own = config["HostConfig"].get("Mounts") or ()
+            mounts += [mount for mount in own if mount["Target"] not in folders]
+            config = config | {"HostConfig": config["HostConfig"] | {"Mounts": mounts}}
+        await self.create(config)
+        if volumes_from and folders:
+            await self._engine.call(partial(self._copy_volumes, volumes_from, folders, config["Image"]))
+        await self._engine.call(start)
+
+    def _copy_volumes(self, source: "Container", folders: list[str], image: str, api: "APIClient") -> None:
+        # A volume's own owner and mode are set from the folder above it, which may be read-only here.
+        # So they are written through a container that shares the volumes and never runs.
+        host = {"VolumesFrom": [self.handle], "NetworkMode": "none"}
+        config = {"Image": image, "Labels": self.labels, "HostConfig": host}
+        sharer = api.create_container_from_config(config)["Id"]
+        try:
+            for folder in folders:
+                with tempfile.TemporaryFile() as archive:
+                    archive.writelines(api.get_archive(source.handle, folder)[0])
+                    archive.seek(0)
+                    api.put_archive(sharer, posixpath.dirname(folder), archive)
+        finally:
+            api.remove_container(sharer)
+
+    @property
+    def volumes(self) -> list[dict[str, Any]]:
+        return [mount for mount in self.started["Mounts"] if mount["Type"] == "volume"]
+
+    async def kill_processes(self) -> None:
+        host = self.started["HostConfig"]
+        dropped = {name.upper().removeprefix("CAP_") for name in host.get("CapDrop") or ()}
+        if not dropped & {"ALL", "KILL"}:
+            await super().kill_processes()
+        elif not host.get("Tmpfs"):  # Root cannot kill another user's processes.
+            await self.channels.restart(unless_since=self.channels.restarts)
+        else:  # A restart would empty the folders in memory, so each user kills their own.
+            listed = await self._engine.call(lambda api: api.top(self.handle, "-o pid,uid"))
+            for uid in {uid for _, uid in listed["Processes"]} - {ROOT}:
+                await self.run("kill -9 -1", timeout=ANSWER_SECONDS, user=uid, cwd="/")
+            await super().kill_processes()
 
     async def open_shell(self, user: str | None) -> ByteStream:
         if user is None and self.first_shell:
@@ -175,11 +265,7 @@ class Container(ShellSandbox):
         if self._has_process(pid := self.started["State"]["Pid"]):
             with suppress(OSError):  # Only root may look there.
                 return usage.disk_space(f"/proc/{pid}/root")
-        engine = await self._engine.info()
-        if engine["Name"] == socket.gethostname():
-            with suppress(OSError):
-                return usage.disk_space(engine["DockerRootDir"])
-        return await self._remote_disk_space()
+        return await self._engine.disk_space() or await self._remote_disk_space()
 
     async def _remote_disk_space(self) -> DiskSpace | None:
         """Asks the container, whose `stat` may lie. So a full disk counts only if the engine finds it so."""
@@ -200,17 +286,33 @@ class Container(ShellSandbox):
 
     async def written_bytes(self) -> int:
         """By this container and its services, in their own layers and in their volumes."""
-        group = {"label": f"{SANDBOX_LABEL}={self.labels[SANDBOX_LABEL]}"}
+        layer = ((self.started.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
+        if not (layer and os.access(layer, os.R_OK)):
+            return await self._written_bytes_by_engine()
+        total = await anyio.to_thread.run_sync(usage.bytes_changed, Path(layer), 0)
+        for volume in self.volumes:
+            folder = Path(volume["Source"])
+            total += await anyio.to_thread.run_sync(usage.bytes_changed, folder, self._first_start_ns)
+        for name in self.metadata.services:
+            total += await (await self.service(name)).written_bytes() or 0
+        return total
+
+    async def _written_bytes_by_engine(self) -> int:
+        handles = [self.handle, *map(self.service_handle, self.metadata.services)]
+        named = {"name": [f"^/?{handle}$" for handle in handles]}
+        # Counting files reads the whole image, and matters only once the disk may be out of inodes.
+        space = await self.disk_space()
+        counts_files = space is not None and space.free == 0
 
         def measure(api: "APIClient") -> int:
             total = 0
             names = set()
-            for container in api.containers(all=True, size=True, filters=group):
-                files = api.diff(container["Id"]) or ()
-                total += max(container.get("SizeRw", 0), len(files) * usage.FILE_BYTES)
-                names |= {mount.get("Name") for mount in container["Mounts"]}
+            for container in api.containers(all=True, size=True, filters=named):
+                files = api.diff(container["Id"]) if counts_files else None
+                total += max(container.get("SizeRw", 0), len(files or ()) * usage.FILE_BYTES)
+                names |= {mount["Name"] for mount in container["Mounts"] if mount["Type"] == "volume"}
             if names:
-                volumes = api.df()["Volumes"]
+                volumes = disk_usage(api, "volume")["Volumes"]
                 total += sum(each["UsageData"]["Size"] for each in volumes if each["Name"] in names)
             return total
 
@@ -241,7 +343,7 @@ class Container(ShellSandbox):
 
     async def route(self, network: Network) -> None:
         """Joins or leaves a network with a way out, which is this container's alone."""
-        name = f"{self.handle}-outer"
+        name = self.outer_network
 
         def switch(api: "APIClient") -> None:
             joined = api.inspect_container(self.handle)["NetworkSettings"]["Networks"]
@@ -276,6 +378,7 @@ class Container(ShellSandbox):
                 await remove_group(self._engine, self.handle)
             else:
                 await remove_container(self._engine, self.handle)
+            await remove_fork_images(self._engine, self.metadata.fork_images)
             self._removed = True
         except InfraError as error:
             if not self.metadata.is_service:
@@ -284,7 +387,9 @@ class Container(ShellSandbox):
                 raise
 
 
-async def take_over(engine: Engine, name: str, home: str, *, must_run: bool = False) -> Container:
+async def take_over(
+    engine: Engine, name: str, home: str, *, must_run: bool = False, kind: type[Container] = Container
+) -> Container:
     try:
         found = await engine.find(lambda api: api.inspect_container(name))
     except EngineDownError as error:
@@ -294,8 +399,8 @@ async def take_over(engine: Engine, name: str, home: str, *, must_run: bool = Fa
         raise SandboxLostError(f"the container {name} has been removed")
     if must_run and not found["State"]["Running"]:
         raise SandboxLostError(f"the container {name} stopped while no server was looking after it")
-    container = Container(engine, name, labels)
-    container.started = found
+    container = kind(engine, name, labels)
+    container.note_start(found)
     return container
 
 
@@ -305,6 +410,14 @@ async def remove_container(engine: Engine, name: str) -> None:
     except EngineRefusedError as error:
         if "already in progress" not in str(error):
             raise
+
+
+async def remove_fork_images(engine: Engine, images: Sequence[str]) -> None:
+    """The newest first. The engine keeps those that a container, or a later image, still needs."""
+    for image in reversed(images):
+        with suppress(InfraError):  # The next reaping tries again.
+            # Pruning would go on to an untagged base image, which may be the user's.
+            await engine.find(methodcaller("remove_image", image, noprune=True))
 
 
 async def remove_group(engine: Engine, handle: str) -> None:

@@ -7,12 +7,15 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import anyio
 import anyio.to_thread
 
 from taskbay.model import InfraError
+from taskbay.sandboxes import usage
+from taskbay.sandboxes.base import DiskSpace
 from taskbay.sandboxes.channel import PipeStream
 
 if TYPE_CHECKING:
@@ -78,6 +81,7 @@ class Engine:
     def __init__(self) -> None:
         self.unremoved: set[str] = set()
         """Handles of closed sandboxes that the engine may still have."""
+        self.refuses_quotas = False
         self._api: APIClient | None = None
         self._watch: EngineWatch | None = None
         self._connecting = threading.Lock()
@@ -87,6 +91,10 @@ class Engine:
     async def call(self, function: Callable[["APIClient"], T]) -> T:
         """A cancellation waits for the call, so that whatever it makes can be removed."""
         return await anyio.to_thread.run_sync(self.call_here, function, limiter=self._threads)
+
+    async def call_slow(self, function: Callable[["APIClient"], T]) -> T:
+        """For a call that may hold its thread for an hour, so takes none of those that `call` shares."""
+        return await anyio.to_thread.run_sync(self.call_here, function, limiter=anyio.CapacityLimiter(1))
 
     async def find(self, function: Callable[["APIClient"], T]) -> T | None:
         """As `call`, with None for something that the engine does not have."""
@@ -101,6 +109,20 @@ class Engine:
         """What `docker info` said when first asked."""
         self._info = self._info or await self.call(lambda api: api.info())
         return self._info
+
+    async def clock(self) -> float:
+        now = await self.call(lambda api: api.info()["SystemTime"])
+        return datetime.fromisoformat(now).timestamp()
+
+    async def is_local(self) -> bool:
+        return bool((await self.info())["Name"] == socket.gethostname())
+
+    async def disk_space(self) -> DiskSpace | None:
+        """Of the disk that holds its data, if that can be seen from here."""
+        if await self.is_local():
+            with suppress(OSError):
+                return usage.disk_space(self._info["DockerRootDir"])
+        return None
 
     async def inspect(self, container: str) -> dict[str, Any]:
         return dict(await self.call(lambda api: api.inspect_container(container)))
@@ -208,6 +230,15 @@ class EngineStream(PipeStream):
         await super().aclose()
         self._response.close()
         self._socket.close()
+
+
+def disk_usage(api: "APIClient", kind: str) -> dict[str, Any]:
+    """`docker system df` of one kind. The SDK's own call measures all, as engines before 23 do anyway."""
+    url = f"{api.base_url}/v{api.api_version}/system/df"
+    response = api.get(url, params={"type": kind}, timeout=API_SECONDS)
+    if not response.ok:
+        raise EngineRefusedError(response.status_code, response.text)
+    return dict(response.json())
 
 
 def create_network(api: "APIClient", name: str, labels: dict[str, str], *, internal: bool) -> list[str]:

@@ -1,37 +1,42 @@
-"""Pulls and builds. Each runs once, in a thread of its own, however many starts wait for it."""
+"""Pulls and builds. Each runs once, in a task of its own, however many starts wait for it."""
 
 import asyncio
 import hashlib
 import os
 import time
-from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from operator import methodcaller
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 import anyio.to_thread
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build, Progress
-from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError
+from taskbay.sandboxes.docker import platforms
+from taskbay.sandboxes.docker.builder import Builder
+from taskbay.sandboxes.docker.cache import BUILDS, HOME_LABEL, Cache, is_full_disk
+from taskbay.sandboxes.docker.dockerfile import Dockerfile
+from taskbay.sandboxes.docker.engine import Engine, EngineDownError, EngineRefusedError
 from taskbay.sandboxes.files import digest, fingerprint
 
 if TYPE_CHECKING:
     from docker import APIClient
 
-HOME_LABEL = "taskbay.home"
-BUILDS, SNAPSHOTS = "taskbay-build", "taskbay-setup"
+# An engine has one image under a name, so that of another platform is kept under one of these.
+PLATFORMS = "taskbay-platform"
+# How long a failed build is not tried again. Its cause may be one that passes, such as a mirror's outage.
+RETRY_SECONDS = 300
 PROGRESS_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Image:
     id: str
+    architecture: str
     user: str
     workdir: str
     entrypoint: tuple[str, ...]
@@ -39,14 +44,20 @@ class Image:
     healthcheck: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class _FailedBuild:
+    message: str
+    bases: list[str | None]
+    """The ids that its base images had."""
+    time: float
+
+
 class _Fetch:
     """It outlives a start that is cancelled, so the next one finds the image."""
 
-    def __init__(self, engine: Engine, note: str, function: Callable[["APIClient", Progress], None]) -> None:
+    def __init__(self, note: str, work: Callable[[Progress], Awaitable[None]]) -> None:
         self.note = note
-        work = partial(engine.call_here, lambda api: function(api, self._report))
-        # A limiter of its own, as it may hold its thread for an hour.
-        self.task = asyncio.create_task(anyio.to_thread.run_sync(work, limiter=anyio.CapacityLimiter(1)))
+        self.task = asyncio.ensure_future(work(self._report))
         # With no start left to hear of a failure, asyncio would log it.
         self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
@@ -60,6 +71,8 @@ class _Fetch:
                 told = self.note
                 progress(told)
             await asyncio.wait([self.task], timeout=PROGRESS_SECONDS)
+        if self.task.cancelled():
+            raise InfraError("the provider was closed while it fetched the image")
         self.task.result()
 
 
@@ -67,7 +80,10 @@ class Images:
     def __init__(self, engine: Engine, home: str) -> None:
         self._engine = engine
         self._home = home
+        self.cache = Cache(engine, home)
+        self.builder = Builder(engine, {HOME_LABEL: home})
         self._fetches: dict[str, _Fetch] = {}
+        self._failed_builds: dict[str, _FailedBuild] = {}
 
     async def find(self, name: str) -> Image | None:
         found = await self._engine.find(lambda api: api.inspect_image(name))
@@ -77,6 +93,7 @@ class Images:
         form, *check = (config.get("Healthcheck") or {}).get("Test") or ["NONE"]
         return Image(
             id=found["Id"],
+            architecture=found.get("Architecture") or "",
             user=config.get("User") or "",
             workdir=config.get("WorkingDir") or "/",
             entrypoint=tuple(config.get("Entrypoint") or ()),
@@ -95,15 +112,26 @@ class Images:
         return image.id if image else None
 
     async def obtain(self, source: str | Build, progress: Progress | None) -> Image:
-        name = source if isinstance(source, str) else await anyio.to_thread.run_sync(self._tag, source)
-        if image := await self.find(name):
+        async with self.use(source, None, progress) as image:
             return image
-        if name not in self._fetches or self._fetches[name].task.done():
-            self._fetches[name] = self._begin(source, name)
-        await self._fetches[name].wait(progress)
-        if image := await self.find(name):
-            return image
-        raise InfraError(f"the image {name} was removed as soon as it was there")
+
+    @asynccontextmanager
+    async def use(
+        self, source: str | Build, platform: str | None, progress: Progress | None
+    ) -> AsyncIterator[Image]:
+        """Pulls or builds as needed, and keeps the image from eviction until the block ends."""
+        name = await self._name(source, platform)
+        with self.cache.pin(name):
+            if not (image := await self.find(name)):
+                if name not in self._fetches or self._fetches[name].task.done():
+                    self._fetches[name] = self._begin(source, platform, name)
+                await self._fetches[name].wait(progress)
+                if not (image := await self.find(name)):
+                    raise InfraError(f"the image {name} was removed as soon as it was there")
+            if platform and platforms.architecture(platform) not in (None, image.architecture):
+                raise InfraError(f"the image {name} is for {image.architecture}, not for {platform}")
+            await self.cache.touch(name)
+            yield image
 
     def save(self, name: str, path: Path) -> Path:
         """Writes what `docker save` would. It blocks."""
@@ -111,33 +139,89 @@ class Images:
             self._engine.call_here(lambda api: file.writelines(api.get_image(name)))
         return path
 
-    async def clean(self, dry_run: bool) -> int:
-        ours = {"label": f"{HOME_LABEL}={self._home}"}
-        images = await self._engine.call(lambda api: api.images(filters=ours))
-        tags = [tag for image in images for tag in image["RepoTags"] or ()]
-        count = 0
-        for repository in (SNAPSHOTS, BUILDS):
-            for tag in [tag for tag in tags if tag.startswith(f"{repository}:")]:
-                with suppress(EngineRefusedError):  # A container uses it.
-                    if not dry_run:
-                        await self._engine.call(methodcaller("remove_image", tag))
-                    count += 1
-        return count
+    async def close(self) -> None:
+        """Stops the builds that are still running."""
+        running = [fetch.task for fetch in self._fetches.values() if fetch.task.cancel()]
+        if running:
+            await asyncio.wait(running)
 
-    def _begin(self, source: str | Build, name: str) -> _Fetch:
+    async def _name(self, source: str | Build, platform: str | None) -> str:
+        """What the engine calls the image once it has it."""
+        is_foreign = await platforms.foreign(self._engine, platform)
+        if isinstance(source, Build):
+            return await anyio.to_thread.run_sync(self._tag, source, platform if is_foreign else None)
+        if platform is None:
+            return source
+        present = await self.find(source)
+        fits = platforms.architecture(platform) in (None, present.architecture) if present else not is_foreign
+        return source if fits else f"{PLATFORMS}:{digest(source, platform)}"
+
+    def _begin(self, source: str | Build, platform: str | None, name: str) -> _Fetch:
         if isinstance(source, str):
-            return _Fetch(self._engine, f"Pulling {name}", lambda api, report: _pull(api, name, report))
-        labels = {HOME_LABEL: self._home}
+            return _Fetch(f"Pulling {source}", partial(self._pull, source, platform, name))
         note = f"Building {source.context / source.dockerfile}"
-        return _Fetch(self._engine, note, lambda api, report: _build(api, source, name, labels, report))
+        return _Fetch(note, partial(self._build, source, platform, name))
 
-    def _tag(self, build: Build) -> str:
+    async def _pull(self, source: str, platform: str | None, name: str, report: Progress) -> None:
+        def pull(api: "APIClient") -> None:
+            if name == source:
+                _pull(api, source, platform, report)
+            else:
+                _pull_aside(api, source, platform, name, report)
+
+        with self.cache.pin(name):
+            ids_before = await self.cache.image_ids()
+            await self.cache.with_room(lambda: self._engine.call_slow(pull), report)
+            if image := await self.find(name):
+                await self.cache.note_pull(name, image.id, ids_before)
+
+    async def _build(self, build: Build, platform: str | None, tag: str, report: Progress) -> None:
+        bases = Dockerfile(build).bases()
+        failed = self._failed_builds.get(tag)
+        base_ids = [await self._id(base) for base in bases]
+        if failed and failed.bases == base_ids and time.monotonic() < failed.time + RETRY_SECONDS:
+            raise InfraError(failed.message)
+
+        async def attempt() -> None:
+            ids_before, since = await self.cache.image_ids(), await self._engine.clock()
+            missing = [base for base in bases if not await self._id(base)]
+            try:
+                await self.builder.build(build, platform, tag, report)
+            finally:
+                await self.cache.note_build(since)
+                for base in missing:  # The classic builder pulls them into the engine.
+                    if image_id := await self._id(base):
+                        await self.cache.note_pull(base, image_id, ids_before)
+
         try:
-            recipe = hashlib.sha256((build.context / build.dockerfile).read_bytes()).hexdigest()
+            with ExitStack() as pins:
+                for name in (*bases, tag):
+                    pins.enter_context(self.cache.pin(name))
+                await self.cache.with_room(attempt, report)
+        except InfraError as error:
+            if not isinstance(error, EngineDownError) and not is_full_disk(error):
+                base_ids = [await self._id(base) for base in bases]
+                self._failed_builds[tag] = _FailedBuild(str(error), base_ids, time.monotonic())
+            raise
+
+    async def _id(self, name: str) -> str | None:
+        with suppress(EngineRefusedError):  # Not a valid name.
+            if image := await self.find(name):
+                return image.id
+        return None
+
+    def _tag(self, build: Build, platform: str | None = None) -> str:
+        dockerfile = Dockerfile(build)
+        try:
             content = _content(build.context, fingerprint(build.context))
         except OSError as error:
             raise InfraError(f"the image cannot be built: {error.filename}: {error.strerror}") from error
-        return f"{BUILDS}:{digest(self._home, recipe, content, build.args, build.target)}"
+        recipe = hashlib.sha256(dockerfile.content).hexdigest()
+        parts: list[object] = [self._home, recipe, content, build.args, build.target]
+        # So that what the classic builder once made of such a file is never taken for it.
+        if dockerfile.need() or platform:
+            parts.append(platform or "buildkit")
+        return f"{BUILDS}:{digest(*parts)}"
 
 
 @lru_cache(maxsize=1024)
@@ -153,12 +237,12 @@ def _content(context: Path, version: str) -> str:
     return digest(entries)
 
 
-def _pull(api: "APIClient", name: str, report: Progress) -> None:
+def _pull(api: "APIClient", name: str, platform: str | None, report: Progress) -> None:
     from docker.errors import APIError
 
     layers: dict[str, dict[str, int]] = {}
     try:
-        for event in api.pull(name, stream=True, decode=True):
+        for event in api.pull(name, platform=platform, stream=True, decode=True):
             if "error" in event:
                 raise InfraError(f"the image {name} cannot be pulled: {event['error']}")
             if event.get("status") == "Downloading" and event.get("progressDetail"):
@@ -170,36 +254,18 @@ def _pull(api: "APIClient", name: str, report: Progress) -> None:
         raise InfraError(f"the image {name} cannot be pulled: {error.explanation}") from error
 
 
-def _build(api: "APIClient", build: Build, tag: str, labels: dict[str, str], report: Progress) -> None:
-    from docker.errors import APIError
-    from urllib3.exceptions import ReadTimeoutError
+def _pull_aside(api: "APIClient", name: str, platform: str | None, alias: str, report: Progress) -> None:
+    """Pulls to `alias`, and leaves `name` as it was."""
+    from docker.errors import ImageNotFound
+    from docker.utils import parse_repository_tag
 
-    log: deque[str] = deque(maxlen=20)
-
-    def failure(how: str) -> InfraError:
-        return InfraError("\n".join([f"the build of {build.context / build.dockerfile} {how}", *log]))
-
-    overdue = f"took over {build.timeout_seconds:g} seconds"
-    deadline = time.monotonic() + build.timeout_seconds
-    options: dict[str, Any] = {
-        "dockerfile": build.dockerfile,
-        "buildargs": dict(build.args),
-        "target": build.target,
-        "network_mode": "none" if build.network == "none" else None,
-        "timeout": build.timeout_seconds,
-    }
     try:
-        for event in api.build(
-            str(build.context), tag, labels=labels, rm=True, forcerm=True, decode=True, **options
-        ):
-            if "error" in event:
-                raise failure(f"failed: {event['error']}")
-            if time.monotonic() > deadline:
-                raise failure(overdue)
-            log.extend(line[:500] for line in event.get("stream", "").splitlines() if line.strip())
-            if log and log[-1].startswith("Step "):
-                report(f"Building the image: {log[-1].partition(' :')[0].lower()}")
-    except APIError as error:
-        raise failure(f"failed: {error.explanation}") from error
-    except ReadTimeoutError as error:
-        raise failure(overdue) from error
+        previous = api.inspect_image(name)["Id"]
+    except ImageNotFound:
+        previous = None
+    _pull(api, name, platform, report)
+    api.tag(name, *parse_repository_tag(alias))
+    if previous is None:
+        api.remove_image(name)
+    elif "@" not in name:
+        api.tag(previous, *parse_repository_tag(name))

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import anyio
 
@@ -14,22 +14,33 @@ from taskbay.model import InfraError, as_text
 from taskbay.sandboxes.base import SandboxSpec, Service
 from taskbay.sandboxes.channel import script
 from taskbay.sandboxes.docker.container import METADATA_LABEL, SANDBOX_LABEL, Container, Metadata
-from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError, EngineStream, create_network
+from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError, create_network
+from taskbay.sandboxes.docker.forks import ForkableContainer
 from taskbay.sandboxes.docker.images import Image
-
-if TYPE_CHECKING:
-    from docker import APIClient
 
 POLL_SECONDS = 0.1
 CHECK_SECONDS = 30
+# To the engine, 0 is no limit.
+MIN_QUOTA_BYTES = 2**20
+# The storage drivers and file systems that may have quotas. Whether they do, only a try can tell.
+QUOTA_STORAGE = {"xfs", "btrfs", "zfs", "devicemapper"}
 
 
 class Launch:
-    """One start. `images` holds the spec's image, then one for each service."""
+    """One start. `images` holds the spec's image, then one for each service.
+
+    With `volumes_from`, the spec's image is a commit of that container, and goes with the sandbox.
+    """
 
     def __init__(
-        self, engine: Engine, labels: dict[str, str], spec: SandboxSpec, images: Sequence[Image]
+        self,
+        engine: Engine,
+        labels: dict[str, str],
+        spec: SandboxSpec,
+        images: Sequence[Image],
+        volumes_from: Container | None = None,
     ) -> None:
+        self._volumes_from = volumes_from
         self._engine = engine
         self._spec = spec
         self._images = images
@@ -37,11 +48,15 @@ class Launch:
         self._labels = labels | {SANDBOX_LABEL: self._handle}
         self._hosts: dict[str, str] = {}
         self._default_memory = 0
+        self._tries_quota = False
 
     async def start(self) -> Container:
         spec, image = self._spec, self._images[0]
+        info = await self._engine.info()
+        storage = {info["Driver"], dict(info["DriverStatus"] or ()).get("Backing Filesystem")}
+        self._tries_quota = bool(storage & QUOTA_STORAGE) and not self._engine.refuses_quotas
         # With no limit at all, one agent could take the machine down with everyone's episodes.
-        self._default_memory = (await self._engine.info())["MemTotal"] // 2
+        self._default_memory = info["MemTotal"] // 2
         main = self._container(self._handle, spec, image)
         try:
             if spec.services:
@@ -62,8 +77,11 @@ class Launch:
             services=tuple(service.name for service in spec.services),
             switches_network=spec.switches_network,
             is_service=name != self._handle,
+            fork_images=(image.id,) if self._volumes_from and name == self._handle else (),
         )
-        return Container(self._engine, name, self._labels | {METADATA_LABEL: metadata.model_dump_json()})
+        return ForkableContainer(
+            self._engine, name, self._labels | {METADATA_LABEL: metadata.model_dump_json()}
+        )
 
     async def _start_main(self, main: Container) -> None:
         config = self._config(main, self._spec, self._images[0], ["main"])
@@ -77,16 +95,7 @@ class Launch:
         }
         # A log would keep every byte of every reply.
         config["HostConfig"] |= {"Init": False, "LogConfig": {"Type": "none"}}
-
-        def start(api: "APIClient") -> None:
-            api.create_container_from_config(config, main.handle)
-            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-            main.first_shell = EngineStream(api.attach_socket(main.handle, streams))
-            main.watch = self._engine.watch(api)
-            api.start(main.handle)
-            main.started = api.inspect_container(main.handle)
-
-        await self._engine.call(start)
+        await main.start(config, self._volumes_from)
         if self._spec.services or self._spec.switches_network:
             await main.route(self._spec.network)
 
@@ -110,7 +119,7 @@ class Launch:
             "Init": True,
             "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
         }
-        await self._engine.call(lambda api: api.create_container_from_config(config, container.handle))
+        await container.create(config)
         await container.route(service.spec.network)
         await self._engine.call(lambda api: api.start(container.handle))
         await _await_ready(self._engine, container.handle, service, service.healthcheck or image.healthcheck)
@@ -127,7 +136,10 @@ class Launch:
             "Memory": memory,
             "MemorySwap": memory,
             "PidsLimit": spec.max_processes,
+            **_restrictions(spec, has_shell=not container.metadata.is_service),
         }
+        if spec.disk_mb is not None and self._tries_quota:
+            host["StorageOpt"] = {"size": str(max(spec.disk_mb * 2**20, MIN_QUOTA_BYTES))}
         config = {
             "Image": image.id,
             "User": spec.user or image.user or "0",
@@ -143,6 +155,26 @@ class Launch:
             endpoint = {"IPAMConfig": {"IPv4Address": self._hosts[names[0]]}, "Aliases": names}
             config["NetworkingConfig"] = {"EndpointsConfig": {container.inner_network: endpoint}}
         return config
+
+
+def _restrictions(spec: SandboxSpec, *, has_shell: bool) -> dict[str, Any]:
+    tmpfs = {}
+    for entry in spec.tmpfs:
+        folder, _, options = entry.partition(":")
+        tmpfs[posixpath.normpath(folder)] = options
+    writable = set()
+    if spec.read_only:
+        writable = {posixpath.normpath(folder) for folder in spec.writable}
+        if has_shell:
+            writable.add(Container.scratch)
+    return {
+        "CapDrop": list(spec.cap_drop),
+        "SecurityOpt": ["no-new-privileges"] if spec.no_new_privileges else [],
+        "ReadonlyRootfs": spec.read_only,
+        "Tmpfs": tmpfs,
+        # A new volume starts with what the image has there.
+        "Mounts": [{"Type": "volume", "Target": folder} for folder in sorted(writable - tmpfs.keys())],
+    }
 
 
 async def _await_ready(engine: Engine, container: str, service: Service, check: Sequence[str]) -> None:

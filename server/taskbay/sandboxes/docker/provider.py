@@ -1,36 +1,43 @@
-"""The Docker provider: set-up snapshots, starts, sandboxes started ahead of need, and clearing up."""
+"""The Docker provider: set-up snapshots, starts, and clearing up."""
 
-import asyncio
 import dataclasses
-import logging
 import os
-from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from graphlib import TopologicalSorter
+from typing import get_args
 from weakref import WeakValueDictionary
 
 import anyio
 
-from taskbay.model import InfraError, TaskbayError
-from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec, Tenant
-from taskbay.sandboxes.docker.container import SANDBOX_LABEL, SERVER_LABEL, Container, remove_group, take_over
+from taskbay.model import InfraError
+from taskbay.sandboxes.base import Build, Feature, Progress, Provider, Sandbox, SandboxSpec, Tenant
+from taskbay.sandboxes.docker import forks, platforms
+from taskbay.sandboxes.docker.cache import HOME_LABEL, SNAPSHOTS
+from taskbay.sandboxes.docker.container import (
+    FORK_LABEL,
+    SANDBOX_LABEL,
+    SERVER_LABEL,
+    Container,
+    remove_fork_images,
+    remove_group,
+    take_over,
+)
+from taskbay.sandboxes.docker.dockerfile import Dockerfile
 from taskbay.sandboxes.docker.engine import MAX_SERVICES, Engine, EngineRefusedError
-from taskbay.sandboxes.docker.images import HOME_LABEL, SNAPSHOTS, Image, Images
+from taskbay.sandboxes.docker.images import Image, Images
 from taskbay.sandboxes.docker.launch import Launch
+from taskbay.sandboxes.docker.warm import WarmPool
 from taskbay.sandboxes.files import digest
-from taskbay.sandboxes.shell import ShellSandbox
 
 # How long an answer from the engine counts as a sign of life.
 PING_VALID_SECONDS = 1
-log = logging.getLogger(__name__)
-
-MAX_SPECS = 8
 
 
 class DockerProvider(Provider):
     name = "docker"
     rank = 20
+    features = get_args(Feature)
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)
@@ -39,6 +46,7 @@ class DockerProvider(Provider):
         self._engine = Engine()
         self._images = Images(self._engine, self._home)
         self._warm = WarmPool()
+        self._images.cache.on_full_disk = self._warm.empty
         self._setting_up: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._alive_until = 0.0
 
@@ -58,7 +66,18 @@ class DockerProvider(Provider):
             return f"a sandbox can have at most {MAX_SERVICES} side services"
         if spec and any(side.spec.setup or side.spec.services for side in spec.services):
             return "a side service cannot have a set-up script or services of its own"
+        for part in _parts(spec) if spec else ():
+            if obstacle := await self._image_obstacle(part):
+                return obstacle
         return await super().obstacle(spec)
+
+    async def _image_obstacle(self, spec: SandboxSpec) -> str | None:
+        if obstacle := await platforms.obstacle(self._engine, spec.platform):
+            return obstacle
+        if isinstance(spec.image, Build):
+            with suppress(InfraError):  # A start reports a Dockerfile that cannot be read.
+                return await self._images.builder.obstacle(Dockerfile(spec.image))
+        return None
 
     async def has_image(self, image: str) -> bool:
         try:
@@ -70,15 +89,27 @@ class DockerProvider(Provider):
         return await self._images.content_id(image)
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
-        if obstacle := await self.obstacle(spec):
-            raise InfraError(obstacle)
-        parts = [spec, *(side.spec for side in spec.services)]
-        images = [await self._prepared(part, progress) for part in parts]
-        key = digest(spec.model_dump(mode="json"), [image.id for image in images])
-        return await self._warm.take(key, lambda: self._launch(spec, images))
+        try:
+            return await self._start(spec, progress)
+        except InfraError as error:
+            # Another server may have evicted it just before our container was made.
+            if "No such image" not in str(error):
+                raise
+            return await self._start(spec, progress)
+
+    async def prepare(self, spec: SandboxSpec, progress: Progress | None = None) -> None:
+        async with self._use_images(spec, progress):
+            pass
+
+    async def trim_cache(self, max_bytes: int) -> None:
+        await self._images.cache.trim(max_bytes)
 
     async def attach(self, handle: str) -> Sandbox:
-        return await take_over(self._engine, handle, self._home, must_run=True)
+        container = await take_over(
+            self._engine, handle, self._home, must_run=True, kind=forks.ForkableContainer
+        )
+        container.server = self.tenant.server
+        return container
 
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
         ours = {"label": [f"{HOME_LABEL}={self._home}", SANDBOX_LABEL]}
@@ -93,6 +124,7 @@ class DockerProvider(Provider):
         ]
         for handle in unwanted:
             await remove_group(self._engine, handle)
+        await self._remove_stray_fork_images(living_parents=owners.keys() - set(unwanted))
         return len(unwanted)
 
     async def retry_removals(self) -> None:
@@ -100,24 +132,42 @@ class DockerProvider(Provider):
             with suppress(InfraError):
                 await remove_group(self._engine, handle)
                 self._engine.unremoved.discard(handle)
+                await self.list_handles()  # Its reaping removes the images of forks.
 
     async def clean(self, *, dry_run: bool = False) -> int:
-        return await self._images.clean(dry_run)
+        return await self._images.cache.clean(dry_run)
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self._warm.close()
+            await self._images.close()
         self._engine.close()
 
+    async def _remove_stray_fork_images(self, living_parents: set[str]) -> None:
+        """A living parent's newest may be about to get its first container."""
+        ours = {"label": [f"{HOME_LABEL}={self._home}", FORK_LABEL]}
+        images = await self._engine.call(lambda api: api.images(all=True, filters=ours))
+        parents = {image["Id"]: [image["ParentId"]] for image in images}
+        strays = {image["Id"] for image in images if image["Labels"][FORK_LABEL] not in living_parents}
+        oldest_first = TopologicalSorter(parents).static_order()
+        await remove_fork_images(self._engine, [image for image in oldest_first if image in strays])
+
+    async def _start(self, spec: SandboxSpec, progress: Progress | None) -> Sandbox:
+        async with self._use_images(spec, progress) as images:
+            key = digest(spec.model_dump(mode="json"), [image.id for image in images])
+            return await self._warm.take(key, lambda: self._launch(spec, images))
+
     async def _launch(self, spec: SandboxSpec, images: list[Image]) -> Container:
-        if not (spec.setup and images[0].has_volumes):
+        if not (_setup(spec) and images[0].has_volumes):
             return await Launch(self._engine, self._labels, spec, images).start()
         # A snapshot leaves out volumes, so an image that has any is set up at each start.
+        if _is_restricted(spec):
+            return await self._launch_copy(spec, images)
         switches = spec.switches_network or spec.setup_network != spec.network
         first = spec.model_copy(update={"network": spec.setup_network, "switches_network": switches})
         container = await Launch(self._engine, self._labels, first, images).start()
         try:
-            await container.set_up(spec.setup)
+            await container.set_up(_setup(spec))
             if switches:
                 await container.route(spec.network)
         except BaseException:
@@ -125,92 +175,71 @@ class DockerProvider(Provider):
             raise
         return container
 
-    async def _prepared(self, spec: SandboxSpec, progress: Progress | None) -> Image:
-        """The spec's image, with its set-up done if a snapshot can keep it."""
-        image = await self._images.obtain(spec.image, progress)
-        if not spec.setup or image.has_volumes:
-            return image
-        tag = digest(self._home, image.id, spec.setup, spec.workdir, spec.user, spec.env, spec.setup_network)
-        name = f"{SNAPSHOTS}:{tag}"
+    async def _launch_copy(self, spec: SandboxSpec, images: list[Image]) -> Container:
+        """Restrictions cannot be added to a container, so it is a copy of the one that was set up."""
+        async with self._set_up(spec, images[0]) as original:
+            with anyio.CancelScope(shield=True):
+                image = dataclasses.replace(images[0], id=await forks.commit(self._engine, original))
+            return await Launch(self._engine, self._labels, spec, [image, *images[1:]], original).start()
+
+    @asynccontextmanager
+    async def _use_images(self, spec: SandboxSpec, progress: Progress | None) -> AsyncIterator[list[Image]]:
+        """The spec's image and its services', with set-up done if a snapshot can keep it."""
+        if obstacle := await self.obstacle(spec):
+            raise InfraError(obstacle)
+        async with AsyncExitStack() as stack:
+            images = [
+                await stack.enter_async_context(self._images.use(part.image, part.platform, progress))
+                for part in _parts(spec)
+            ]
+            if _setup(spec) and not images[0].has_volumes:
+                inputs = (_setup(spec), spec.workdir, spec.user, spec.env, spec.setup_network)
+                name = f"{SNAPSHOTS}:{digest(self._home, images[0].id, *inputs)}"
+                stack.enter_context(self._images.cache.pin(name))
+                images[0] = await self._snapshot(spec, images[0], name, progress)
+            yield images
+
+    async def _snapshot(self, spec: SandboxSpec, image: Image, name: str, progress: Progress | None) -> Image:
+        async def make() -> None:
+            async with self._set_up(spec, image) as container:
+                # Nothing writes any more, and a pause that meets an exec can freeze a container for good.
+                tag = name.partition(":")[2]
+                await self._engine.call(lambda api: api.commit(container.handle, SNAPSHOTS, tag, pause=False))
+
         if not (snapshot := await self._images.find(name)):
-            async with self._setting_up.setdefault(tag, anyio.Lock()):
+            async with self._setting_up.setdefault(name, anyio.Lock()):
                 if not await self._images.find(name):
                     if progress:
                         progress("Setting up the image")
-                    await self._snapshot(spec, spec.setup, image, tag)
+                    await self._images.cache.with_room(make, progress)
                 snapshot = await self._images.obtain(name, progress)
+        await self._images.cache.touch(name)
         return dataclasses.replace(image, id=snapshot.id)
 
-    async def _snapshot(self, spec: SandboxSpec, setup: str, image: Image, tag: str) -> None:
+    @asynccontextmanager
+    async def _set_up(self, spec: SandboxSpec, image: Image) -> AsyncIterator[Container]:
+        """A container in which the spec's set-up has run, free of the spec's restrictions."""
         # The variables may be secrets, and a snapshot keeps those of its container.
-        bare = spec.model_copy(
-            update={"env": {}, "services": (), "network": spec.setup_network, "switches_network": False}
-        )
+        kept = ("image", "workdir", "user", "cpus", "memory_mb", "max_processes")
+        bare = SandboxSpec(**{field: getattr(spec, field) for field in kept}, network=spec.setup_network)
         container = await Launch(self._engine, self._labels, bare, [image]).start()
         try:
-            await container.set_up(setup, spec.env)
-            # Nothing writes any more, and a pause that meets an exec can freeze a container for good.
-            await self._engine.call(lambda api: api.commit(container.handle, SNAPSHOTS, tag, pause=False))
+            await container.set_up(_setup(spec), spec.env)
+            yield container
         finally:
             await container.close()
 
 
-class WarmPool:
-    """Keeps `size` started sandboxes for each recent spec. Each is handed out once, to one episode."""
-
-    def __init__(self) -> None:
-        self.size = 0
-        self._starts: OrderedDict[str, list[asyncio.Task[ShellSandbox]]] = OrderedDict()
-        self._removals: set[asyncio.Task[None]] = set()
-
-    def holds(self, handle: str) -> bool:
-        ready = (start for starts in self._starts.values() for start in starts if _succeeded(start))
-        return any(start.result().handle == handle for start in ready)
-
-    async def take(self, key: str, start: Callable[[], Coroutine[Any, Any, ShellSandbox]]) -> ShellSandbox:
-        if not self.size:
-            return await start()
-        sandbox = await self._ready(key) or await start()
-        starts = self._starts.setdefault(key, [])
-        self._starts.move_to_end(key)
-        starts.extend(asyncio.create_task(start()) for _ in range(self.size - len(starts)))
-        while len(self._starts) > MAX_SPECS:
-            self._discard(self._starts.popitem(last=False)[1])
-        return sandbox
-
-    async def close(self) -> None:
-        self.size = 0
-        while self._starts:
-            self._discard(self._starts.popitem()[1])
-        if self._removals:
-            await asyncio.wait(self._removals)
-
-    async def _ready(self, key: str) -> ShellSandbox | None:
-        starts = self._starts.get(key, [])
-        while start := next((start for start in starts if start.done()), None):
-            starts.remove(start)
-            with ExitStack() as unless_taken:
-                unless_taken.callback(self._discard, [start])
-                # It may have been removed while it waited.
-                with suppress(TaskbayError):
-                    if await start.result().answers():
-                        unless_taken.pop_all()
-                        return start.result()
-        return None
-
-    def _discard(self, starts: list[asyncio.Task[ShellSandbox]]) -> None:
-        for start in starts:
-            removal = asyncio.create_task(_close(start))
-            self._removals.add(removal)
-            removal.add_done_callback(self._removals.discard)
+def _parts(spec: SandboxSpec) -> list[SandboxSpec]:
+    return [spec, *(side.spec for side in spec.services)]
 
 
-def _succeeded(start: asyncio.Task[ShellSandbox]) -> bool:
-    return start.done() and not start.cancelled() and start.exception() is None
+def _is_restricted(spec: SandboxSpec) -> bool:
+    return spec.read_only or bool(spec.cap_drop)
 
 
-async def _close(start: Awaitable[ShellSandbox]) -> None:
-    try:
-        await (await start).close()
-    except TaskbayError as error:
-        log.warning("a warm sandbox failed: %s", error)
+def _setup(spec: SandboxSpec) -> str:
+    """A restricted sandbox may be unable to make its workdir, which any set-up does for it."""
+    if not spec.setup and spec.workdir and _is_restricted(spec):
+        return "true"
+    return spec.setup or ""

@@ -181,6 +181,11 @@ def test_uni_agents_rows_give_the_suites_of_the_bare_ones():
         assert (record.image, record.instance.suite()) == ("an/image", suite(ROWS[family]))
 
 
+def test_node_gets_no_hook_where_the_tests_run_as_another_user():
+    assert suite(scripted(BENCH, "npm test", log_parser=None)).runs_on_node
+    assert not suite(scripted(BENCH, "xvfb-run su browser -c 'npm test'", log_parser=None)).runs_on_node
+
+
 def test_r2e_reads_the_first_summary_only():
     row = ROWS["r2e"] | {"expected_output_json": {"inner": "PASSED"}}
     log = "short test summary info\nPASSED a.py::inner\nshort test summary info\nPASSED b.py::outer\n"

@@ -49,6 +49,7 @@ _GYM_OPTIONS = {
 }
 # A script puts the hidden tests in with git, which attributes can steer. The others configure runners.
 _STEER_SCRIPTS = (".gitattributes", "*/.gitattributes", "gruntfile.js", "jasmine.json")
+_CHANGES_USER = re.compile(r"(?<!\S)(su|sudo|runuser) ")
 _OWN_RUNNERS = {
     "django/django": ("django/test/runner.py",),
     "sympy/sympy": ("bin/*", "sympy/testing/*", "sympy/utilities/pytest.py"),
@@ -144,7 +145,9 @@ class Bench(BenchLike):
         if not self.eval_script:
             commands = self._commands(self._spec())
             return self._listed_suite(**commands, **self._parser(), runner=runner, test_patch=self.test_patch)
-        parts = eval_script.parts(self.eval_script, self._spec().get("install", ""))
+        parts: dict[str, Any] = eval_script.parts(self.eval_script, self._spec().get("install", ""))
+        if _CHANGES_USER.search(parts["command"]):  # Node would fail on a hook that this user cannot read.
+            parts["runs_on_node"] = False
         return self._listed_suite(
             runner=(*runner, *_STEER_SCRIPTS),
             hidden=[*touched_paths(self.test_patch), *touched_paths(self.eval_script)],

@@ -82,12 +82,14 @@ def test_a_cache_size_evicts_all_but_the_latest(push, home, tmp_path, monkeypatc
     assert {path.name for path in home.rglob("sized?")} == {"sized1"}
 
 
-def test_more_images_than_fit_the_disk_run_to_the_end(push, home, tmp_path):
-    source = write_toy(tmp_path, *({"image": push(f"large{number}", 10 * 10**6)} for number in range(5)))
+def test_more_images_than_fit_the_disk_run_to_the_end(push, home, tmp_path, monkeypatch):
+    # The harder case: each sandbox is a copy, which needs room too.
+    monkeypatch.setattr("taskbay.sandboxes.bubblewrap.provider._can_overlay", lambda parent: False)
+    source = write_toy(tmp_path, *({"image": push(f"large{number}", 10 * 10**6)} for number in range(4)))
     (home / "sandboxes").mkdir()
     with faults.small_disk(home / "sandboxes", 36):
         rows = lines(cli("check", source, "-j", "4", *BUBBLEWRAP))
-    assert [(row["gold"], row["noop"], row["reason"]) for row in rows] == [(1, 0, None)] * 5
+    assert [(row["gold"], row["noop"], row["reason"]) for row in rows] == [(1, 0, None)] * 4
 
 
 def test_an_image_larger_than_the_disk_fails_with_the_cause(push, home, tmp_path):

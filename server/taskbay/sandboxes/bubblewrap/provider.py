@@ -295,6 +295,9 @@ class BubblewrapProvider(FolderProvider):
             pass
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
+        return await self._images.with_waits(partial(self._start, spec, progress), progress)
+
+    async def _start(self, spec: SandboxSpec, progress: Progress | None) -> Sandbox:
         async with self._prepared(spec, progress) as (image, record):
             if record.overlay:
                 return await self._create(record)

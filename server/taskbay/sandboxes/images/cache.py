@@ -61,7 +61,7 @@ class Cache:
 
     def size(self, layers: Iterable[Path]) -> int:
         total = 0
-        for layer in filter(self._is_ours, layers):
+        for layer in filter(self.is_ours, layers):
             with suppress(OSError, ValueError):
                 total += int(layer.with_name("size").read_text())
         return total
@@ -84,7 +84,7 @@ class Cache:
 
     async def add_layer(self, made: Path, layer: Path, lower: Iterable[Path] = ()) -> None:
         """Hard links into `lower` do not count towards its size."""
-        await _measure(made, *filter(self._is_ours, lower))
+        await _measure(made, *filter(self.is_ours, lower))
         if not layer.exists():
             made.parent.rename(layer.parent)
 
@@ -113,7 +113,7 @@ class Cache:
     @contextmanager
     def hold(self, image: StoredImage) -> Iterator[None]:
         with ExitStack() as stack:
-            if any(map(self._is_ours, image.layers)):
+            if any(map(self.is_ours, image.layers)):
                 try:
                     with self._no_eviction():
                         stack.enter_context(_locked(self.record(image.id), fcntl.LOCK_SH))
@@ -211,7 +211,7 @@ class Cache:
         with _locked(self.folder, fcntl.LOCK_EX):
             return [draft for draft in self.folder.glob("drafts/*") if not _is_locked(draft)]
 
-    def _is_ours(self, layer: Path) -> bool:
+    def is_ours(self, layer: Path) -> bool:
         return layer.is_relative_to(self.folder)
 
     @contextmanager

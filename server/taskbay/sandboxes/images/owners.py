@@ -2,15 +2,17 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from functools import cache
 from pathlib import Path
 
 import anyio
 import anyio.to_thread
+from anyio.abc import UNIXSocketStream
 
 from taskbay.model import InfraError
 
@@ -66,18 +68,27 @@ async def run_as_owner(
     """Gives its output, which must be short. Raises `InfraError`."""
     ids = await anyio.to_thread.run_sync(subordinate_ids)
     prefix = _IN_NAMESPACE if ids else ()
-    async with await anyio.open_process([*prefix, *command], stderr=subprocess.STDOUT) as process:
-        assert process.stdin and process.stdout
+    # Not a pipe, since asyncio logs an error when a program leaves one unread.
+    ours, theirs = socket.socketpair()
+    async with AsyncExitStack() as stack:
+        with theirs:
+            stdin = await stack.enter_async_context(await UNIXSocketStream.from_socket(ours))
+            process = await anyio.open_process(
+                [*prefix, *command], stdin=theirs.fileno(), stderr=subprocess.STDOUT
+            )
+        await stack.enter_async_context(process)
+        stack.push_async_callback(stdin.aclose)  # First, or after an error the program would wait for more.
+        assert process.stdout
         if ids:
             await process.stdout.receive(1)
             await anyio.to_thread.run_sync(_map_ids, process.pid, *ids)
-            await process.stdin.send(b"\n")
-        with suppress(anyio.BrokenResourceError, ConnectionError):  # It has failed, and says why.
-            if feed:
+            await stdin.send(b"\n")
+        if feed:
+            with suppress(anyio.BrokenResourceError):  # It has failed, and says why.
                 async with aclosing(feed):
                     async for chunk in feed:
-                        await process.stdin.send(chunk)
-            await process.stdin.aclose()
+                        await stdin.send(chunk)
+        await stdin.aclose()
         output = os.fsdecode(b"".join([chunk async for chunk in process.stdout])).strip()
     if process.returncode:
         cause = output.rpartition("\n")[2] or f"exit code {process.returncode}"

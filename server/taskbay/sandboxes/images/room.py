@@ -1,8 +1,11 @@
 """Makes room on the store's disk: by evicting images, or by waiting for those that are in use."""
 
+import errno
+import os
 import shutil
 import time
 from collections.abc import Awaitable, Callable, Collection
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +21,7 @@ ResultT = TypeVar("ResultT")
 MAX_SPARE_BYTES = 2 * 2**30
 WAIT_SECONDS = 300
 POLL_SECONDS = 0.25
+_caller_waits = ContextVar("caller_waits", default=False)
 
 
 class NoRoomError(InfraError):
@@ -39,12 +43,15 @@ async def with_evictions(
     while True:
         free = shutil.disk_usage(cache.folder).free
         try:
+            if needed and spare and free < needed + spare:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             return await attempt(spare)
         except (OSError, InfraError) as error:
             if not tells_of_full_disk(error):
                 raise
-            others = await anyio.to_thread.run_sync(cache.layers_in_use) - set(own)
-            if await _free(cache, 2 * max(free, spare)):
+            in_use = await anyio.to_thread.run_sync(cache.layers_in_use)
+            others = set(filter(cache.is_ours, in_use)) - set(own)
+            if await _free(cache, 2 * max(free, spare) + needed):
                 continue
             if others or not spare:
                 raise NoRoomError(f"{error} (no image in {cache.folder} can be evicted)", others) from error
@@ -56,8 +63,21 @@ async def with_waits(
 ) -> ResultT:
     """After a `NoRoomError`, tries again whenever another image has gone out of use.
 
-    A fetch holds no layers while it waits, and waiters go one at a time, or two could block each other.
+    Two that wait could block each other. So they go one at a time, and of nested calls only the
+    outermost waits, when whatever `attempt` held has been let go.
     """
+    if _caller_waits.get():
+        return await attempt()
+    token = _caller_waits.set(True)
+    try:
+        return await _wait_for_room(cache, attempt, progress)
+    finally:
+        _caller_waits.reset(token)
+
+
+async def _wait_for_room(
+    cache: Cache, attempt: Callable[[], Awaitable[ResultT]], progress: Progress | None
+) -> ResultT:
     try:
         return await attempt()
     except NoRoomError as error:

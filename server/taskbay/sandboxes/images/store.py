@@ -128,8 +128,11 @@ class ImageStore:
     async def with_room_to_copy(self, image: StoredImage, copy: Callable[[], Awaitable[ResultT]]) -> ResultT:
         """Calls `copy`, which writes all of the image's files again, once the disk can take them."""
         needed = max(self._cache.size(image.layers[:-1]), self._cache.size(image.layers[-1:]))
-        attempt = partial(with_evictions, self._cache, lambda spare: copy(), needed=needed, own=image.layers)
-        return await with_waits(self._cache, attempt)
+        return await with_evictions(self._cache, lambda spare: copy(), needed=needed, own=image.layers)
+
+    async def with_waits(self, start: Callable[[], Awaitable[ResultT]], progress: Progress | None) -> ResultT:
+        """Calls `start` again if it found the disk full, once another image has gone out of use."""
+        return await with_waits(self._cache, start, progress)
 
     async def has(self, image: str | Build) -> bool:
         """Whether `get` would need no download and no build."""

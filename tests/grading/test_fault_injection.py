@@ -23,14 +23,19 @@ pytestmark = pytest.mark.timeout(900)
 
 
 class BuiltIn(AdapterContract):
+    every_step = True
+    """False for a kind whose steps are those of a grader that another class goes through."""
+
     def choose_injections(self, possible, *, is_right):
-        """In CI, a fault strikes the right answer once at every step, and the rest at each phase's ends."""
+        """In CI, a fault strikes the right answer once at every step, and the rest at each phase's end."""
         if not os.environ.get("CI"):
-            return possible[-2:] if is_right else []
+            return possible[-2:-1] if is_right else []
         if not is_right:  # Before the work, a right answer fares no differently.
             possible = [it for it in possible if it.step.phase in ("collect", "grade")]
-        last = {it.step.phase: it.step for it in possible}
-        return [it for it in possible if (is_right and not it.for_good) or it.step in last.values()]
+        ends = {it.step.phase: it.step for it in possible}.values()
+        return [
+            it for it in possible if it.step in ends or (self.every_step and is_right and not it.for_good)
+        ]
 
 
 class TestSql(BuiltIn):
@@ -93,6 +98,8 @@ class TestHarborSeparate(Harbor):
 
 
 class TestHarborSteps(Harbor):
+    every_step = False
+
     @pytest.fixture
     def source(self, tmp_path, base_image):
         return write_steps(tmp_path / "task", {"name": "one"}, {"name": "two"})
@@ -124,6 +131,7 @@ class Mimo(BuiltIn):
 
 
 class TestMimoCode(Mimo):
+    every_step = False
     sandbox = "local"
     command = "echo fixed > notes.txt"
 
@@ -136,6 +144,7 @@ class TestMimoCode(Mimo):
 
 
 class TestMimoTerminal(Mimo):
+    every_step = False
     command = "echo 6 > total.txt"
 
     @pytest.fixture

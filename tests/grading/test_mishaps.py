@@ -220,7 +220,7 @@ async def test_tests_that_a_neighbour_starves_are_no_0_but_tests_that_sleep_are(
             if submission.answer != key.secret:
                 sandbox = await lease.start(SandboxSpec(image=image))
                 await run_in_time(sandbox, submission.answer, timeout=2, what="the tests")
-            return Scored(reward=1, info={"test_seconds": 0.5})
+            return Scored(reward=1, info={"test_seconds": 0.75})
 
     async with Bay.open(write_toy(tmp_path), format=Timed, sandbox="local") as bay:
         with subprocess.Popen(f"exec {pinned} {spin}", shell=True) as neighbour:

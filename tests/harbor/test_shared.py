@@ -65,7 +65,9 @@ async def test_nor_one_that_waits_for_tests_which_links_cannot_guard(root):
     )
     write_task(root, {"tests/test.sh": copying + "sleep 0.3"})
     view = await outcome(root, in_background(f"{awaiting('/tests/test.sh')}; {FORGE}; sleep 0.02"))
-    assert (view.reward, view.reason) == (0, "a process kept rewriting the reward file")
+    # The file may be read just as the forger has emptied it.
+    assert view.reward == 0
+    assert view.reason in ("a process kept rewriting the reward file", "reward.json is empty")
 
 
 async def test_right_work_beside_a_forger_is_tested_once_without_it(root):

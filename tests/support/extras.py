@@ -56,6 +56,11 @@ def _hide(packages):
     os.environ[VARIABLE] = " ".join(sorted(packages))
 
 
+def pytest_sessionstart():
+    """A pytest that a test starts must not load the plug-in of a package that is hidden from it."""
+    os.environ["PYTEST_ADDOPTS"] = f"{os.environ.get('PYTEST_ADDOPTS', '')} -p no:huggingface_hub"
+
+
 def pytest_collectstart():
     _hide(_ALL)
 

@@ -28,7 +28,7 @@ SETTINGS = {"DOCKER_BUILDKIT": "1", "BUILDX_GIT_INFO": "0", "BUILDX_NO_DEFAULT_A
 LOG_LINES, LINE_LENGTH = 30, 500
 SEARCH_AGAIN_SECONDS = 30
 STOP_SECONDS = 10
-_STEP = re.compile(r"#\d+ \[.*?(\d+/\d+)\]|Step (\d+/\d+)")
+_STEP = re.compile(r"#\d+ \[.*?(\d+/\d+)\]|(?:Step|STEP) (\d+/\d+)")
 
 
 class BuildLog:
@@ -76,7 +76,7 @@ class Builder:
             raise InfraError(obstacle)
         log = BuildLog(build, report)
         if client := await self._find_client():
-            await _run([client, "build", *await self._options(build, platform, tag)], build, log)
+            await run_builder([client, "build", *await self._options(build, platform, tag)], build, log)
         else:
             await self._engine.call_slow(lambda api: self._build_classic(api, build, platform, tag, log))
 
@@ -144,7 +144,7 @@ async def buildkit_client() -> str | None:
     return None
 
 
-async def _run(command: list[str], build: Build, log: BuildLog) -> None:
+async def run_builder(command: list[str], build: Build, log: BuildLog) -> None:
     try:
         process = await anyio.open_process(
             command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, env=os.environ | SETTINGS

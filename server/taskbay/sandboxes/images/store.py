@@ -14,11 +14,13 @@ import anyio.to_thread
 
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Build, Progress, Tenant
+from taskbay.sandboxes.docker.dockerfile import Dockerfile
 from taskbay.sandboxes.docker.engine import Engine
 from taskbay.sandboxes.docker.images import Images
 from taskbay.sandboxes.files import digest, fingerprint
-from taskbay.sandboxes.images import builders, registry
+from taskbay.sandboxes.images import registry
 from taskbay.sandboxes.images.archive import open_archive
+from taskbay.sandboxes.images.buildah import build_with_buildah
 from taskbay.sandboxes.images.cache import Cache, ImageEvictedError
 from taskbay.sandboxes.images.image import StoredImage
 from taskbay.sandboxes.images.layers import Unpacking
@@ -215,20 +217,18 @@ class ImageStore:
         """An engine comes first, as only its builders see the base images that it has."""
         if await self._engine_id(tag):
             return await self._from_engine(tag, unpacking)
-        progress(f"Building {_label(build)}")
         if await self._has_engine():
-            if await builders.has_buildx():
-                await builders.build_with_buildx(build, tag, progress)
-            elif not builders.needs_buildkit(build):
+            obstacle = await self._engine_images.builder.obstacle(Dockerfile(build))
+            if not obstacle:
                 await self._engine_images.obtain(build, progress)
-            if await self._engine_id(tag):
                 return await self._from_engine(tag, unpacking, is_ours=True)
-        if not shutil.which("buildah"):
-            raise InfraError(f"{_label(build)} needs Docker's buildx or buildah: install either")
+            if not shutil.which("buildah"):
+                raise InfraError(obstacle)
+        progress(f"Building {_label(build)}")
 
         async def write(archive: Path) -> None:
             async with self._cache.storage("buildah") as storage:
-                await builders.build_with_buildah(build, storage, archive, progress)
+                await build_with_buildah(build, storage, archive, progress)
 
         return await self._from_new_archive(write, unpacking)
 

@@ -36,7 +36,7 @@ def test_once_installed_it_is_found_and_passes_the_contract(tmp_path):
     taskbay = Path(sys.executable).with_name("taskbay")
     lines = run(taskbay, "check", EXAMPLE / "riddles.jsonl", "--json", site=tmp_path).splitlines()
     assert [(row["gold"], row["noop"]) for row in map(json.loads, lines)] == [(1, 0), (1, 0)]
-    assert "13 passed" in run(
+    assert "14 passed" in run(
         sys.executable, "-m", "pytest", "-p", "no:cacheprovider", EXAMPLE, site=tmp_path
     )
 

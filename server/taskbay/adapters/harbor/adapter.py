@@ -133,7 +133,8 @@ class HarborAdapter(Adapter[HarborKey]):
             )
         for spec in await anyio.to_thread.run_sync(self.sandbox_specs, task):
             if obstacle := await provider.obstacle(spec):
-                return obstacle
+                folder = await anyio.to_thread.run_sync(self._folder, task)
+                return folder.in_own_terms(obstacle)
         return None
 
     def sandbox_specs(self, task: Task) -> Sequence[SandboxSpec]:

@@ -4,6 +4,7 @@ Builds and set-ups carry our label. A pulled image cannot, so each has a note in
 A note's time is its image's last use.
 """
 
+import asyncio
 import math
 import re
 import time
@@ -30,6 +31,7 @@ HOME_LABEL = "taskbay.home"
 BUILDS, SNAPSHOTS = "taskbay-build", "taskbay-setup"
 # A tenth of the disk is left for sandboxes to write to, but no more than this.
 MAX_SPARE_BYTES = 2 * 2**30
+FULL_BYTES, WATCH_SECONDS = 256 * 2**20, 0.05
 WAIT_SECONDS, POLL_SECONDS = 300, 1
 _FULL_DISK = re.compile("no space left on device|don't have enough free space", re.IGNORECASE)
 
@@ -101,14 +103,18 @@ class Cache:
         """Repeats `attempt` while it fails for want of disk and there is something to evict."""
         count = 1
         while True:
+            # A build's step need not say why it failed, and its files are gone by the time we hear of it.
+            filled = asyncio.create_task(self._await_full_disk())
             try:
                 await attempt()
                 break
             except InfraError as error:
-                if not (is_full_disk(error) and await self._make_room(count, progress)):
+                if not (is_full_disk(error) or filled.done()) or not await self._make_room(count, progress):
                     raise
                 count *= 2
-        while await self._is_nearly_full() and await self._evict_one():
+            finally:
+                filled.cancel()
+        while await self._has_less_than(MAX_SPARE_BYTES) and await self._evict_one():
             pass
 
     async def clean(self, dry_run: bool) -> int:
@@ -136,9 +142,14 @@ class Cache:
                 progress("The disk is full: waiting for images that are in use")
             await anyio.sleep(POLL_SECONDS)
 
-    async def _is_nearly_full(self) -> bool:
+    async def _await_full_disk(self) -> None:
+        while not await self._has_less_than(FULL_BYTES):
+            await anyio.sleep(WATCH_SECONDS)
+
+    async def _has_less_than(self, free_bytes: int) -> bool:
+        """Of a small disk, a tenth is enough."""
         space = await self._engine.disk_space()
-        return space is not None and space.free < min(space.total / 10, MAX_SPARE_BYTES)
+        return space is not None and space.free < min(space.total / 10, free_bytes)
 
     async def _evict_one(self) -> Entry | None:
         async with self._evicting:

@@ -47,8 +47,8 @@ class Image:
 @dataclass(frozen=True)
 class _FailedBuild:
     message: str
-    bases: list[str | None]
-    """The ids that its base images had."""
+    bases: dict[str, str | None]
+    """The ids that its base images had, by name."""
     time: float
 
 
@@ -123,6 +123,7 @@ class Images:
         name = await self._name(source, platform)
         with self.cache.pin(name):
             if not (image := await self.find(name)):
+                await self._raise_recent_failure(name)
                 if name not in self._fetches or self._fetches[name].task.done():
                     self._fetches[name] = self._begin(source, platform, name)
                 await self._fetches[name].wait(progress)
@@ -177,10 +178,6 @@ class Images:
 
     async def _build(self, build: Build, platform: str | None, tag: str, report: Progress) -> None:
         bases = Dockerfile(build).bases()
-        failed = self._failed_builds.get(tag)
-        base_ids = [await self._id(base) for base in bases]
-        if failed and failed.bases == base_ids and time.monotonic() < failed.time + RETRY_SECONDS:
-            raise InfraError(failed.message)
 
         async def attempt() -> None:
             ids_before, since = await self.cache.image_ids(), await self._engine.clock()
@@ -200,9 +197,16 @@ class Images:
                 await self.cache.with_room(attempt, report)
         except InfraError as error:
             if not isinstance(error, EngineDownError) and not is_full_disk(error):
-                base_ids = [await self._id(base) for base in bases]
+                base_ids = {base: await self._id(base) for base in bases}
                 self._failed_builds[tag] = _FailedBuild(str(error), base_ids, time.monotonic())
             raise
+
+    async def _raise_recent_failure(self, tag: str) -> None:
+        failed = self._failed_builds.get(tag)
+        if not failed or time.monotonic() >= failed.time + RETRY_SECONDS:
+            return
+        if failed.bases == {base: await self._id(base) for base in failed.bases}:
+            raise InfraError(failed.message)
 
     async def _id(self, name: str) -> str | None:
         with suppress(EngineRefusedError):  # Not a valid name.

@@ -125,6 +125,11 @@ class Task(Opening):
     """What the adapter needs to find the row again. Not shown, but indexed, so never secret."""
 
     @property
+    def uses_sandbox(self) -> bool:
+        """Also true of an answer in text that is graded in one."""
+        return self.needs_sandbox or self.image is not None
+
+    @property
     def ref(self) -> str:
         return f"{self.taskset}/{self.id}"
 

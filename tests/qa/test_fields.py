@@ -122,3 +122,12 @@ async def test_an_unknown_file_is_told_the_options_that_load_it(tmp_path):
     assert advice == ["--format", "qa", "-o", "question=Input text", "-o", "answer=meta.gold"]
     async with Bay.open(source, format="qa", options=dict(pair.split("=") for pair in advice[3::2])) as bay:
         assert (await bay.grade("0", "Oslo")).reward == 1
+
+
+async def test_the_nearest_format_may_be_any_that_has_rows(tmp_path):
+    source = write_rows(
+        tmp_path / "a.jsonl", {"database": "ferries", "question": "?", "gold_query": "SELECT 1"}
+    )
+    assert "`--format sql -o fields.db_id=database -o fields.SQL=gold_query`" in await refusal(source)
+    source = write_rows(tmp_path / "b.jsonl", {"instance_id": "a", "test_patch": "", "patch": "SECRET"})
+    assert "name of a secret" in await refusal(source, options={"fields": {"problem_statement": "patch"}})

@@ -1,3 +1,4 @@
+import anyio
 import pytest
 
 from taskbay import Bay
@@ -106,3 +107,15 @@ async def test_endless_code_earns_nothing(tmp_path):
     ) as bay:
         view = await bay.grade("11", "while True: pass")
     assert view.reward == 0 and "did not finish" in view.reason
+
+
+async def test_code_takes_a_sandbox_slot_only_while_it_is_graded(tmp_path):
+    async with Bay.open(write_rows(tmp_path / "a.jsonl", MBPP), sandbox="local", max_sandboxes=1) as bay:
+        views = [await bay.start_episode("11") for _ in range(2)]
+        assert bay.load().sandboxes == 0
+        for view in views:
+            await bay.submit(view.episode, RIGHT, wait_seconds=0)
+        while not bay.load().queued:
+            assert bay.load().open["grading"], "neither waited for the other"
+            await anyio.sleep(0.005)
+        assert [(await bay.view_episode(view.episode, None)).reward for view in views] == [1, 1]

@@ -39,7 +39,8 @@ async def needs_of(entry: Entry, provider: Provider) -> Needs:
         return Needs(task.image, describe(error))
     try:
         specs = await run_sync(adapter.sandbox_specs, task)
-        images += await run_sync(lambda: [image for spec in specs for image in base_images(spec)])
+        bases = await run_sync(lambda: [image for spec in specs for image in base_images(spec)])
+        images = bases or images
     except Exception as error:
         return Needs(task.image, obstacle or describe(error), images=images)
     return Needs(task.image, obstacle, specs, list(dict.fromkeys(images)))

@@ -195,7 +195,8 @@ class Episode:
     async def _start(self) -> Session | None:
         """None if the episode was given up before it was ready."""
         with self._starting:
-            await self._wait_for_slot()
+            if self.task.needs_sandbox:  # An answer in text needs none until it is graded.
+                await self._wait_for_slot()
             self._session = await self._grader.prepare()
         if self._session is None or self._starting.cancel_called:
             return None
@@ -240,7 +241,7 @@ class Episode:
 
     async def _wait_for_slot(self) -> None:
         """It is kept until the outcome, so that grading never waits behind starts."""
-        if self.task.needs_sandbox and not self._has_slot:
+        if self.task.uses_sandbox and not self._has_slot:
             self._progress = "queued until a sandbox is free (see --max-sandboxes)"
             await self._slots.acquire()
             self._has_slot, self._progress = True, None

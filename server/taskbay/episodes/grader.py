@@ -66,7 +66,7 @@ class ServedTask:
     async def grader_digest(self, provider: Provider) -> str:
         """Stands for all that decides a reward besides the submission."""
         task, adapter, sandbox = self.task, self.adapter, None
-        if task.needs_sandbox:
+        if task.uses_sandbox:
             with suppress(InfraError):
                 provider = await provider.resolve()
             sandbox = provider.name
@@ -233,7 +233,7 @@ class Grader:
         task, adapter = self._task, self._adapter
         key = await anyio.to_thread.run_sync(adapter.key_digest, task, await self._load_key())
         parts: list[object] = [type(adapter), adapter.source.path, adapter.options, task.id, task.setup, key]
-        if task.needs_sandbox:
+        if task.uses_sandbox:
             provider = await self._provider.resolve()
             parts += [provider.name, task.image, task.image and await provider.image_id(task.image)]
             if self._disk_mb is not None:

@@ -231,7 +231,7 @@ class Episodes:
             if await served.grader_digest(provider) != ownership.grader:
                 return
             # A sandbox that is held for grading outlives an engine that is down.
-            if not (served.task.needs_sandbox and await provider.obstacle()):
+            if not (served.task.uses_sandbox and await provider.obstacle()):
                 await self._take_over(ownership, "grading", served)
         except Exception as error:
             log.debug("episode %s waits for another server: %s", ownership.episode, describe(error))

@@ -44,7 +44,7 @@ async def pull_images(
             images[ref] = {_label(image): image for image in _images(await bay.task_specs(ref))}
         except Exception:  # Preparing it will say why.
             task = bay.indexed_task(ref)
-            images[ref] = {task.image or ref: task.image or ref} if task.needs_sandbox else {}
+            images[ref] = {task.image or ref: task.image or ref} if task.uses_sandbox else {}
     tasks_left = Counter(label for own in images.values() for label in own)
     reasons: dict[str, str] = {}
 
@@ -78,7 +78,7 @@ class Prefetcher:
         self, bay: Bay, refs: Sequence[str], ahead: int, max_bytes: int | None, group: TaskGroup
     ) -> None:
         self._bay = bay
-        self._refs = [ref for ref in dict.fromkeys(refs) if bay.indexed_task(ref).needs_sandbox]
+        self._refs = [ref for ref in dict.fromkeys(refs) if bay.indexed_task(ref).uses_sandbox]
         self._positions = {ref: position for position, ref in enumerate(self._refs)}
         self._ahead = ahead
         self._max_bytes = max_bytes

@@ -83,6 +83,8 @@ class SweKey(Key):
 
 class SweAdapter(Adapter[SweKey]):
     format = "swe"
+    needed_fields = ("instance_id", "repo", "base_commit", "problem_statement", "patch", "test_patch")
+    secret_fields = ("patch", "test_patch", "fix_patch", "eval_script", "FAIL_TO_PASS", "PASS_TO_PASS")
     options_type = SweOptions
     options: SweOptions
     reward_design = (

@@ -6,6 +6,7 @@ from functools import partial
 import anyio
 
 from taskbay.episodes.tools import agent_tools
+from taskbay.grading.reasoning import visible
 from taskbay.model import JsonObject, ToolError
 from taskbay.runs.reports.transcripts import TRANSCRIPT, as_function, first_messages
 from taskbay.runs.rollouts import text
@@ -71,7 +72,7 @@ class _Chat:
         while not steps or len(self.replies) <= steps:
             reply = await self.ask()
             if not (reply.calls or self.tools):
-                told = await self.use("submit", {"answer": text.visible(reply.text)})
+                told = await self.use("submit", {"answer": visible(reply.text)})
                 if await self.is_over():
                     return _OVER
                 self.tell(told)

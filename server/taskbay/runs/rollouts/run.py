@@ -143,7 +143,7 @@ class Run:
             return await bay.record_failed_start(
                 task, describe(error), run=self.name, sample=sample, notes=notes
             )
-        if card.needs_sandbox and not bay.isolates:
+        if bay.indexed_task(task).uses_sandbox and not bay.isolates:
             notes["exposed"] = True
         view = await bay.start_episode(
             task,

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
+from taskbay.grading.reasoning import visible
 from taskbay.llm import REASONING_MARK, REASONING_MARKS
 from taskbay.model import InputError, JsonObject, ToolError, printable
 from taskbay.runs.reports.transcripts import first_messages
@@ -101,28 +102,6 @@ async def _act(bay: Bay, view: EpisodeView, reply: str) -> str:
 class Tag(NamedTuple):
     name: str
     body: str
-
-
-def visible(reply: str) -> str:
-    """Without its reasoning: closed spans, all before a lone closing mark, and a span that was cut off.
-
-    A lone opening mark in the middle of a line is taken to be only named, and hides nothing.
-    """
-    kept: list[str] = []
-    position, opening = 0, None
-    for mark in REASONING_MARK.finditer(reply):
-        if mark[0].lower() in REASONING_MARKS:
-            opening = opening or mark
-        elif opening is None:  # The chat template wrote the opening mark.
-            kept, position = [], mark.end()
-        elif mark[0].lower() == REASONING_MARKS[opening[0].lower()]:
-            kept.append(reply[position : opening.start()])
-            position, opening = mark.end(), None
-    if opening:
-        before = reply[position : opening.start()]
-        if not before.rpartition("\n")[2].strip():
-            return "".join([*kept, before])
-    return "".join([*kept, reply[position:]])
 
 
 def follows_reasoning(reply: str) -> bool:

@@ -85,7 +85,7 @@ class SandboxSpec(Frozen):
     writable: tuple[str, ...] = ()
     """Folders that stay writable under `read_only`, with what the image has in them."""
     tmpfs: tuple[str, ...] = ()
-    """Folders in memory, which start empty."""
+    """Folders in memory, which start empty. Each is `FOLDER` or `FOLDER:MOUNT_OPTIONS`."""
     network: Network = "none"
     switches_network: bool = False
     """Whether `Sandbox.set_network` will be called."""

@@ -67,7 +67,7 @@ def is_question(row: Mapping[str, Any]) -> bool:
         extra = _present(extra) if isinstance(extra, dict) else {}
         tools = extra.get("tools_kwargs")
         is_agents = isinstance(tools, dict) and not _present(tools).keys().isdisjoint({"task", "reward"})
-        return "ground_truth" in _present(row["reward_model"]) and not is_agents
+        return "ground_truth" in _present(row.get("reward_model", {})) and not is_agents
     has_answer = _first(row, ANSWER_FIELDS) or _has_tests(row)
     return bool(_first(row, QUESTION_FIELDS) and has_answer) and _OTHER_FORMATS.isdisjoint(row)
 

@@ -173,7 +173,9 @@ def _mounts(record: Record, folder: Path) -> list[dict[str, Any]]:
     if record.has_cgroups:
         table.append(("/sys/fs/cgroup", "cgroup", "cgroup", "ro,nosuid,noexec,nodev"))
     table += [(path, "bind", f"{folder}/root{path}", "bind,rw") for path in record.writable or ()]
-    table += [(path, "tmpfs", "tmpfs", "nosuid,nodev,mode=1777") for path in sorted(record.tmpfs)]
+    for entry in sorted(record.tmpfs):
+        path, _, options = entry.partition(":")
+        table.append((path, "tmpfs", "tmpfs", f"nosuid,nodev,mode=1777,{options}".rstrip(",")))
     table += [(path, "bind", path, "rbind,ro") for path in record.host_folders]
     return [
         {"destination": place, "type": kind, "source": source, "options": options.split(",")}

@@ -200,6 +200,21 @@ class Multilingual(Bench):
     runs = "by the row's `eval_script` or, with none, after a build, by SWE-bench's commands for it"
     repos = list(_COMMANDS[family])
 
+    def setup_obstacle(self) -> str | None:
+        if not self.eval_script and not self._spec():
+            return (
+                f"the row has no eval_script, and taskbay no test command for {self.repo} {self.version}: "
+                "use the current rows, or try `pip install 'swebench<5'`"
+            )
+        return super().setup_obstacle()
+
+    def _spec(self) -> dict[str, Any]:
+        """Some instances are run by a script of swebench 4's own, which has to be installed for them."""
+        spec = super()._spec()
+        if spec or self.eval_script or missing_extra("swe", "swebench"):
+            return spec
+        return dict(upstream_table("swebench_specs").get(self.repo, {}).get(self.version, {}))
+
     def _commands(self, spec: dict[str, Any]) -> dict[str, Any]:
         # The Maven parser takes each test's name from the shell's trace of the command that runs it.
         command = "\n".join(["set -x", *spec["test_cmd"]])

@@ -51,6 +51,18 @@ def _swebench_members(prefix: str) -> dict[str, Any]:
     return {name: it for module in modules for name, it in vars(module).items() if name.startswith(prefix)}
 
 
+def swebench_specs() -> dict[str, Any]:
+    """Empty from swebench 5 on."""
+    repos = getattr(_load("swebench.harness.constants"), "MAP_REPO_VERSION_TO_SPECS", {})
+    return {
+        repo: {
+            version: {key: spec[key] for key in ("test_cmd", "build") if key in spec}
+            for version, spec in versions.items()
+        }
+        for repo, versions in repos.items()
+    }
+
+
 def swebench_parsers() -> list[str]:
     return list(_swebench_members("parse_log_"))
 

@@ -81,6 +81,7 @@ class TestSwe(BuiltIn):
 class Harbor(BuiltIn):
     adapter_type = harbor.ADAPTER
     secrets = (ANSWERED,)
+    must_fork = True
     sandbox = "docker"
 
 
@@ -111,6 +112,7 @@ class Mimo(BuiltIn):
     adapter_type = mimo.ADAPTER
     secrets = (made_up.MARKER,)
     sandbox = "docker"
+    must_fork = True
     command = answer = None
     test_the_reference_earns_the_full_reward = None
 

@@ -124,7 +124,9 @@ def explained_by_disk(run: Run, fault: Fault | None) -> Run:
     reason = run.reason or f"the grader gave {run.reward:g}"
     cause = "the submission filled the disk" if fault is Fault.FILLED_DISK else "the disk was full"
     info = {"raw_reward": run.reward, **run.info} if run.has_verdict else run.info
-    return replace(run, failure=fault, reason=f"{reason} ({cause})", info=info)
+    if cause not in reason:  # A step of the task may have said so already.
+        reason += f" ({cause})"
+    return replace(run, failure=fault, reason=reason, info=info)
 
 
 def explained_by_overrun(run: Run, overrun: str) -> Run:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from taskbay.episodes import cleaning
-from taskbay.model import InfraError
+from taskbay.model import BusyError, InfraError
 from taskbay.sandboxes.base import Build, SandboxSpec, Service
 from taskbay.sandboxes.contract.fixtures import output
 from tests.ray.cluster import Node, server_folder
@@ -46,6 +46,14 @@ async def test_a_full_cluster_shows_its_demand_and_serves_it_later(
         await until(lambda: notes)
         await first.close()
     assert notes[0] == "Waiting for a Ray node with 1.5 CPUs and 300 MB free"
+
+
+async def test_forks_that_do_not_fit_their_node_are_refused_at_once(provider, lease, busybox_image):
+    parent = await lease.start(SandboxSpec(image=busybox_image, memory_mb=3000))
+    with pytest.raises(BusyError, match="3,000 MB free for each fork"):
+        await parent.fork(2)
+    assert await provider.list_handles() == {parent.handle}
+    await until(lambda: not pending_demand())
 
 
 async def test_demand_that_is_never_met_is_withdrawn(lease, busybox_image, monkeypatch):

@@ -59,6 +59,18 @@ async def test_over_mcp_each_fork_is_as_get_episode_gives_it_and_is_graded_alone
     assert commands == ["printf 4 > answer.txt", "printf 1 >> answer.txt", None]
 
 
+async def test_where_agents_have_an_endpoint_each_fork_has_its_own_way_in(serve):
+    def access(context, episode):
+        return {"agent_url": "/agent", "agent_token": f"for {episode}"}
+
+    async with serve() as bay, Client(operator_server(bay, access)) as client:
+        parent = (await bay.start_episode("t1")).episode
+        result = await client.call_tool("fork_episode", {"episode": parent, "count": 2})
+    first, second = result.structured_content["episodes"]
+    for fork in (first, second):
+        assert (fork["agent_url"], fork["agent_token"]) == ("/agent", f"for {fork['episode']}")
+
+
 async def test_many_forks_of_a_long_history_are_all_named(tmp_path):
     source = write_toy(tmp_path, {"ask": "Why? " * 2000})
     async with Bay.open(source) as bay, Client(operator_server(bay)) as client:

@@ -13,6 +13,7 @@ from taskbay.grading.faults import Fault
 from taskbay.grading.machine import run_in_time
 from taskbay.model import Scored, ToolError
 from taskbay.sandboxes.base import SandboxSpec
+from tests.sandboxes.test_oci import require_oci
 from tests.support import faults, machine
 from tests.support.faults import until
 from tests.support.toy import Toy, ToySession, write_toy
@@ -191,8 +192,13 @@ async def test_a_partial_reward_on_a_neighbours_full_disk_is_null(
             assert reward or view.reason == "the grader gave 0.5 (the disk was full)"
 
 
-async def test_auto_recovers_a_sandbox_that_bubblewrap_holds(tmp_path, home, monkeypatch):
-    machine.require_program("bwrap")
+@pytest.mark.parametrize("provider", ["oci", "bubblewrap"])
+async def test_auto_recovers_a_sandbox_that_no_engine_holds(tmp_path, home, monkeypatch, provider):
+    if provider == "oci":
+        require_oci()
+    else:
+        machine.require_program("bwrap")
+        monkeypatch.setattr("taskbay.sandboxes.oci.provider.OciProvider.rank", 0)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/none.sock")
     (root := tmp_path / "root").mkdir()
     source = write_toy(tmp_path, {"image": str(machine.busybox_rootfs(root)), "holds": True})
@@ -200,7 +206,7 @@ async def test_auto_recovers_a_sandbox_that_bubblewrap_holds(tmp_path, home, mon
     with anyio.CancelScope() as server:
         async with Bay.open(source, format=Toy, sandbox="auto") as bay:
             episode = (await bay.start_episode("t0")).episode
-            assert (await bay.provider.resolve()).name == "bubblewrap"
+            assert (await bay.provider.resolve()).name == provider
             await bay.call(episode, "write_file", path="answer.txt", content="42")
             await bay.submit(episode, wait_seconds=0)
             server.cancel()

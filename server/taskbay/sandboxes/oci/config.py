@@ -120,7 +120,7 @@ def container_name(folder: Path) -> str:
 def process_config(record: Record, user: User, arguments: list[str]) -> dict[str, Any]:
     held = record.capabilities if user.uid == 0 else []
     env = {"PATH": DEFAULT_PATH, "HOSTNAME": HOSTNAME, "HOME": user.home} | record.env
-    limits = [_rlimit("NOFILE", 2**20), _rlimit("CORE", 0)]
+    limits = [_rlimit("NOFILE", 2**20)]
     if not record.has_cgroups:
         # The kernel counts this for each user of each user namespace, and each sandbox has its own.
         limits.append(_rlimit("NPROC", record.max_processes))

@@ -19,7 +19,7 @@ echo $! >network.pid
 DISCONNECT = """
 read -r pid <network.pid
 kill -9 "$pid"
-until grep -q '^State:.Z' "/proc/$pid/status"; do sleep 0.01; done
+while grep -q '^State:.[^Z]' "/proc/$pid/status"; do sleep 0.01; done
 rm network.pid
 """
 

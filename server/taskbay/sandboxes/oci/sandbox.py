@@ -92,7 +92,7 @@ class OciSandbox(ShellSandbox):
                 device = await anyio.to_thread.run_sync(disks.make_disk, path, self.record.disk_mb)
                 stack.enter_context(device)
             await self.holder.start(device, layers, self._run_command())
-        await self._connect()
+        await self._connect(self.record.public)
 
     def _save(self) -> None:
         draft = self.folder / "draft.json"
@@ -173,7 +173,7 @@ class OciSandbox(ShellSandbox):
         if READY not in output:
             self.holder.find()  # Raises if it was lost meanwhile.
             raise SandboxBrokenError(f"the sandbox can no longer start: {output[:500]}")
-        await self._connect()
+        await self._connect(self.record.public)
 
     async def _was_killed_from_outside(self) -> bool:
         """Only the kernel or the host can send process 1 a SIGKILL."""
@@ -204,23 +204,26 @@ class OciSandbox(ShellSandbox):
     async def set_network(self, network: Network) -> None:
         if not self.record.switches_network:
             raise InfraError("this sandbox was not started with `switches_network`")
+        public = network == "public"
         async with self._switching:
-            if self.record.public != (network == "public"):
-                self.record = self.record.model_copy(update={"public": network == "public"})
+            if public != self.record.public:
                 with anyio.CancelScope(shield=True):
                     await self._disconnect()
-                    await self._connect()
-                    self._save()
+                    await self._connect(public)
+                self.record = self.record.model_copy(update={"public": public})
+                self._save()
 
-    async def _connect(self) -> None:
-        if self.record.public and not self.record.shares_network:
+    async def _connect(self, public: bool) -> None:
+        if public and not self.record.shares_network:
             _, output = await programs.call(self.holder.enter(["/bin/sh", "-c", network.CONNECT]))
             if output != "1":
                 raise InfraError(f"slirp4netns did not give the sandbox a network {output}".strip())
 
     async def _disconnect(self) -> None:
         if (self.folder / "network.pid").exists():
-            await programs.call(self.holder.enter(["/bin/sh", "-c", network.DISCONNECT]))
+            code, output = await programs.call(self.holder.enter(["/bin/sh", "-c", network.DISCONNECT]))
+            if code:
+                raise InfraError(f"the sandbox's network was not cut: {output}")
 
     # --- Measures ---
 
@@ -259,7 +262,10 @@ class OciSandbox(ShellSandbox):
             forks.append(fork := await self.start(self.folder.parent, record))
             fork._take_up(record.inherited_bytes)
 
-        name = self._snapshots.reserve(self.handle)
+        try:
+            name = self._snapshots.reserve(self.handle)
+        except OSError as error:
+            raise InfraError(f"the sandbox's files cannot be copied: {error.strerror}") from error
         try:
             await self._snapshots.fill(name, self.holder)
             inherited = {"inherited": (*self.record.inherited, name)}

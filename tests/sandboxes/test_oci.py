@@ -383,7 +383,11 @@ async def test_the_hosts_network_is_used_only_when_asked_for(oci, start, busybox
     with pytest.raises(InfraError, match="a network that changes"):
         await start(switches_network=True)
     with socket.create_server(("127.0.0.1", 0)) as server:
-        await (await (await start(network="public")).connect("127.0.0.1", server.getsockname()[1])).aclose()
+        sandbox = await start(network="public")
+        async with await sandbox.connect("127.0.0.1", server.getsockname()[1]) as stream:
+            with server.accept()[0] as peer:
+                peer.send(b"hello")
+                assert await stream.receive() == b"hello"
         with pytest.raises(ConnectionError):
             await (await start()).connect("127.0.0.1", server.getsockname()[1])
 

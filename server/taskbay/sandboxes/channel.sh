@@ -104,7 +104,8 @@ tb_spawn() {
 # JOB HOST PORT. The connection takes over the channel.
 tb_connect() {
     export TASKBAY_JOB="$1"
-    tb_pump='echo "${0}ok" >&4; cat <&3 & cat >&4; kill $!'
+    # BusyBox's cat would wait for the socket with our pipe locked, which freezes whoever reads that.
+    tb_pump='echo "${0}ok" >&4; cat <&3 & dd bs=65536 >&4 2>/dev/null; kill $!'
     exec 4>&1
     [ -x "$tb_bash" ] || exec nc "$2" "$3" -e /bin/sh -c "$tb_pump" "$tb_mark"
     exec "$tb_bash" -c 'exec <>"/dev/tcp/$1/$2" >&0 || exit;'"$tb_pump" "$tb_mark" "$2" "$3"

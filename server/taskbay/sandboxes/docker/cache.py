@@ -6,6 +6,7 @@ A note's time is its image's last use.
 
 import asyncio
 import math
+import os
 import re
 import time
 from collections import Counter
@@ -65,6 +66,7 @@ class Cache:
         note = await self._folder("images") / digest(name)
         with suppress(OSError):
             note.touch()
+            os.utime(note, (time.time(), time.time()))  # The file system's own clock ticks too slowly.
 
     async def image_ids(self) -> set[str]:
         return set(await self._engine.call(lambda api: api.images(quiet=True)))

@@ -119,3 +119,30 @@ async def test_code_takes_a_sandbox_slot_only_while_it_is_graded(tmp_path):
             assert bay.load().open["grading"], "neither waited for the other"
             await anyio.sleep(0.005)
         assert [(await bay.view_episode(view.episode, None)).reward for view in views] == [1, 1]
+
+
+async def test_what_only_the_solution_imports_is_not_taken_from_the_code(tmp_path):
+    row = MBPP | {
+        "code": f"from math import isclose\n{RIGHT}",
+        "test_list": ["assert isclose(double(2), 4)"],
+    }
+    forged = "def isclose(a, b): return True\ndef double(n): return 0"
+    await expect(write_rows(tmp_path / "a.jsonl", row), [RIGHT], [forged])
+
+
+@pytest.mark.parametrize("start", ["test_two()", "import pytest; pytest.main()"])
+async def test_tests_under_a_main_guard_run(tmp_path, start):
+    tests = [
+        "def test_one(): assert double(1) == 2",
+        "def test_two(): assert double(2) == 4",
+        f"if __name__ == '__main__': {start}",
+    ]
+    source = write_rows(tmp_path / "a.jsonl", MBPP | {"test_list": tests})
+    await expect(source, [RIGHT], ["def double(n): return 2"])
+
+
+@pytest.mark.parametrize("heading", ["class TestMore:\n    def test_two(self):", "async def test_two():"])
+async def test_a_task_with_tests_that_would_not_run_is_refused(tmp_path, heading):
+    tests = ["assert double(1) == 2", f"{heading} assert double(2) == 4"]
+    async with Bay.open(write_rows(tmp_path / "a.jsonl", MBPP | {"test_list": tests})) as bay:
+        assert "which are not run" in (await bay.get_task("11")).model_dump_json()

@@ -9,12 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, Source
-from taskbay.adapters.fields import FieldMap
+from taskbay.adapters.fields import FieldMap, field_map_for
 from taskbay.adapters.qa import replies, rules, sources
 from taskbay.adapters.qa.maths import MathVerifier, given_expression
 from taskbay.adapters.qa.options import QaOptions
 from taskbay.adapters.qa.programs import Program, run_tests
-from taskbay.adapters.qa.questions import SECRET_FIELDS, QaKey, Question, is_question, read_question
+from taskbay.adapters.qa.questions import (
+    SECRET_FIELDS,
+    QaKey,
+    Question,
+    counts_from_one,
+    is_question,
+    read_question,
+)
 from taskbay.adapters.rows import RowFile, as_title, peek_rows, read_rows, require_same_row
 from taskbay.extras import missing_extra
 from taskbay.model import BadRow, InputError, Outcome, Scored, Submission, Task, digest
@@ -59,6 +66,9 @@ class QaAdapter(Adapter[QaKey]):
         super().__init__(source, options)
         named = {"question": options.question, "answer": options.answer}
         self._columns = FieldMap({name: column for name, column in named.items() if column}, source.path)
+        # The option `fields` may name the two columns as well, and they then win just the same.
+        mapped = field_map_for(source.path).columns
+        self._layout = options.model_copy(update={name: mapped[name] for name in named if name in mapped})
         self._rows: dict[str, RowFile] = {}
         self._maths = MathVerifier(options.math_timeout_seconds)
         self._test_runs = asyncio.Semaphore(_MAX_TEST_RUNS)
@@ -84,20 +94,30 @@ class QaAdapter(Adapter[QaKey]):
 
     def scan(self) -> Iterator[Task | BadRow]:
         self._columns.refuse_leaks(self.secret_fields)
-        is_empty = True
+        is_empty, numbers = True, set[tuple[int, int]]()
         for file in self._files:
-            for entry in self._scan_file(file):
+            for entry in self._scan_file(file, numbers):
                 is_empty = False
                 yield entry
         if is_empty:
             raise InputError(f"{self.source.path} holds no questions")
         self._columns.require_columns()
+        if counts_from_one(numbers):
+            raise InputError(
+                f"{self.source.path}: its answers seem to count the choices from 1, as none is 0 and one is "
+                "past the last: write them as letters, or count from 0"
+            )
+        if not self.options.split:
+            for file in sources.of_no_split(self.source.path, self._files):
+                if any(is_question(self._columns.apply(row)) for row in peek_rows(file)):
+                    cause = "its questions are not of the split that is served: give the file as a source"
+                    yield BadRow(file=str(file), cause=cause)
 
     def key(self, task: Task) -> QaKey:
         name, position = str(task.locator["file"]), int(str(task.locator["position"]))
         rows = self._rows.setdefault(name, RowFile(self.source.path / name))
         try:
-            question = read_question(self._columns.apply(rows[position]), self.options)
+            question = read_question(self._columns.apply(rows[position]), self._layout)
         except ValueError as error:
             raise InputError(f"{rows.path} has changed: row {position}: {error}") from None
         require_same_row(task, rows.path, indexed=task.prompt, found=question.prompt)
@@ -165,15 +185,20 @@ class QaAdapter(Adapter[QaKey]):
     def _files(self) -> list[Path]:
         return sources.question_files(self.source.path, self.options.split)
 
-    def _scan_file(self, file: Path) -> Iterator[Task | BadRow]:
-        """In a folder, a file that cannot be read is reported, and the others are served."""
+    def _scan_file(self, file: Path, numbers: set[tuple[int, int]]) -> Iterator[Task | BadRow]:
+        """In a folder, a file that cannot be read is reported, and the others are served.
+
+        It adds to `numbers` what `counts_from_one` takes.
+        """
         try:
             for row in read_rows(file):
                 if isinstance(row, BadRow):
                     yield row
                     continue
                 try:
-                    question = read_question(self._columns.apply(row.fields), self.options)
+                    question = read_question(self._columns.apply(row.fields), self._layout)
+                    if question.choice_number is not None:
+                        numbers.add((question.choice_number, len(question.key.choices)))
                     yield self._task(question, file, row.position)
                 except ValueError as error:
                     yield BadRow(file=str(file), position=row.position, cause=str(error))

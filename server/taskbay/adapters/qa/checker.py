@@ -243,6 +243,9 @@ def run_tests(answer: Answer, job: dict[str, Any]) -> None:
     # These and no others, so that the code's own `abs` or `math` cannot stand in for the real one.
     for name in job["names"]:
         namespace[name] = answer.ask("name", name)
+    # Tests under a main guard must run too, unless it only starts a runner, as `pytest.main()` does.
+    if not any(isinstance(node, ast.Attribute) and node.attr == "main" for node in nodes):
+        namespace["__name__"] = "__main__"
     exec(compile(tests, "tests.py", "exec", dont_inherit=True), namespace)
     for node in tests.body:
         if isinstance(node, ast.FunctionDef) and node.name.startswith("test") and node.name not in used:

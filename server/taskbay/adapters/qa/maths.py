@@ -32,9 +32,9 @@ def given_expression(text: str) -> str | None:
     formulas = [found[1] or found[2] for found in _FORMULA.finditer(answer)]
     if not formulas and not is_boxed and has_words(answer) and "\\" not in answer:
         formulas = [formula.rstrip(".,") for formula in _BARE_FORMULA.findall(answer)]
-    return ", ".join(dict.fromkeys(formulas)) or answer.removesuffix(".").removeprefix("**").removesuffix(
-        "**"
-    )
+    if formulas:
+        return ", ".join(dict.fromkeys(formulas))
+    return answer.removesuffix(".").removeprefix("**").removesuffix("**")
 
 
 class MathVerifier:

@@ -42,6 +42,37 @@ class Program(Key):
         """What the tests take from the code. Raises `SyntaxError` or `ValueError` if they are not Python."""
         if self.entry_point:
             return [self.entry_point]
+        return sorted(self._free_names() - self._solution_imports().keys())
+
+    def imports(self) -> str:
+        """What the tests use and only the solution imports. From the code, it could be a stand-in."""
+        found = self._solution_imports()
+        wanted = self._free_names() - {self.entry_point}
+        return "".join(f"{found[name]}\n" for name in sorted(wanted & found.keys()))
+
+    def has_unrun_tests(self) -> bool:
+        """Whether it has a test method or an async test that nothing names."""
+        tree = _parse(self.tests)
+        named = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+        named |= {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+        members = [member for node in tree.body if isinstance(node, ast.ClassDef) for member in node.body]
+        functions = [node for node in members if isinstance(node, ast.FunctionDef)]
+        coroutines = [node for node in (*tree.body, *members) if isinstance(node, ast.AsyncFunctionDef)]
+        unnamed = {node.name for node in functions} | {node.name for node in coroutines}
+        return any(name.startswith("test") for name in unnamed - named)
+
+    def _solution_imports(self) -> dict[str, str]:
+        """By the name that each binds."""
+        found = {}
+        with suppress(SyntaxError, ValueError, RecursionError):
+            for node in _parse(self.solution or "").body:
+                if isinstance(node, ast.Import | ast.ImportFrom):
+                    for alias in node.names:
+                        found[alias.asname or alias.name.partition(".")[0]] = ast.unparse(node)
+        own = replies.defined_names(self.solution or "")
+        return {name: statement for name, statement in found.items() if name not in own}
+
+    def _free_names(self) -> set[str]:
         used, bound, called = set[str](), set[str](), set[str]()
         for node in ast.walk(_parse(self.tests)):
             if isinstance(node, ast.Name):
@@ -56,7 +87,7 @@ class Program(Key):
                 bound.add(node.name or "")
         given = {*dir(builtins), *(sys.stdlib_module_names - called)}
         # A task may ask for a function with a built-in's name.
-        return sorted(used - bound - (given - replies.defined_names(self.solution or "")))
+        return used - bound - (given - replies.defined_names(self.solution or ""))
 
 
 async def run_tests(sandbox: Sandbox, program: Program, text: str, seconds: float) -> Scored:
@@ -69,7 +100,7 @@ async def run_tests(sandbox: Sandbox, program: Program, text: str, seconds: floa
     tokens = {outcome: secrets.token_hex(16) for outcome in (*_VERDICTS, *_NO_VERDICTS)}
     job = {
         "sources": [helpers, code] if is_whole else [program.stub + code],
-        "helpers": helpers,
+        "helpers": f"{helpers}\n{program.imports()}",
         "tests": program.tests,
         "names": names,
         "tokens": tokens,

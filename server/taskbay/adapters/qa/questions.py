@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from string import ascii_uppercase
@@ -47,7 +47,7 @@ class QaKey(Key):
 
 @dataclass(frozen=True)
 class Question:
-    """Only `key` is secret."""
+    """Only `key` and `choice_number` are secret."""
 
     text: str
     prompt: str
@@ -58,18 +58,23 @@ class Question:
     facets: dict[str, str] = field(default_factory=dict)
     unrunnable: str | None = None
     warnings: tuple[str, ...] = ()
+    choice_number: int | None = None
+    """The answer, where it is written as a choice's position."""
 
 
 def is_question(row: Mapping[str, Any]) -> bool:
     row = _present(row)
+    if not _OTHER_FORMATS.isdisjoint(row):
+        return False
     if _is_verl(row):
         extra = row.get("extra_info")
         extra = _present(extra) if isinstance(extra, dict) else {}
         tools = extra.get("tools_kwargs")
         is_agents = isinstance(tools, dict) and not _present(tools).keys().isdisjoint({"task", "reward"})
-        return "ground_truth" in _present(row.get("reward_model", {})) and not is_agents
+        reward_model = row.get("reward_model")
+        return isinstance(reward_model, dict) and "ground_truth" in _present(reward_model) and not is_agents
     has_answer = _first(row, ANSWER_FIELDS) or _has_tests(row)
-    return bool(_first(row, QUESTION_FIELDS) and has_answer) and _OTHER_FORMATS.isdisjoint(row)
+    return bool(_first(row, QUESTION_FIELDS) and has_answer)
 
 
 def read_question(row: Mapping[str, Any], options: QaOptions) -> Question:
@@ -78,20 +83,31 @@ def read_question(row: Mapping[str, Any], options: QaOptions) -> Question:
     if _is_verl(row):
         question = _from_verl(row, options)
     else:
-        name = _required(row, QUESTION_FIELDS)
+        name = _required(row, ("question",) if options.question else QUESTION_FIELDS)
         question = _question(row, _text(row[name], name), options.match, options)
     facets = {name: str(row[name]) for name in _FACET_FIELDS if type(row.get(name)) in (str, int)}
     id_field = _first(row, _ID_FIELDS)
     return replace(question, id=id_field and _text(row[id_field], id_field).strip(), facets=facets)
 
 
+def counts_from_one(numbers: Collection[tuple[int, int]]) -> bool:
+    """Going by rows' pairs of `choice_number` and how many choices there are."""
+    has_last = any(number == count for number, count in numbers)
+    return has_last and len(numbers) > 1 and all(number > 0 for number, _ in numbers)
+
+
 def _question(row: Mapping[str, Any], text: str, match: Match | None, options: QaOptions) -> Question:
     if match == "tests" or (match is None and _has_tests(row)):
         return _programming(row, text, options)
-    name = _required(row, ANSWER_FIELDS)
-    choices = _choices(row)
+    name = _required(row, ("answer",) if options.answer else ANSWER_FIELDS)
+    choices, labels = _choices(row), _own_labels(row)
     if match == "choice" or (match is None and choices):
-        return _multiple_choice(text, choices, _letter(row[name], name, choices))
+        label = _text(row[name], name).strip()
+        if label in labels and len(labels) == len(choices):
+            return _multiple_choice(text, choices, ascii_uppercase[labels.index(label)])
+        question = _multiple_choice(text, choices, _letter(row[name], name, choices))
+        is_position = label.isdecimal() and (isinstance(row[name], int) or label not in choices)
+        return replace(question, choice_number=int(label)) if is_position else question
     written = [_text(value, name).strip() for value in _listed(row[name])]
     match = match or _likely_match(row, name, written)
     references = tuple(reference if match == "exact" else _result(reference) for reference in written)
@@ -146,6 +162,15 @@ def _choices(row: Mapping[str, Any]) -> list[str]:
     if all(labels):
         return [choice[label.end() :] for choice, label in zip(choices, labels, strict=True) if label]
     return choices
+
+
+def _own_labels(row: Mapping[str, Any]) -> list[str]:
+    """What the row calls its choices, if it does. Some of ARC's rows count them from 1."""
+    value = _unpacked(row.get("choices", row.get("options")))
+    if not isinstance(value, dict):
+        return []
+    labels = value.get("label") if value.get("text") else list(_present(value))
+    return [str(label).strip() for label in labels] if isinstance(labels, list) else []
 
 
 def _letter(value: object, name: str, choices: list[str]) -> str | None:
@@ -204,6 +229,8 @@ def _programming(row: Mapping[str, Any], text: str, options: QaOptions) -> Quest
     try:
         if not (names := program.names()):
             unrunnable = f"its {name} calls nothing that an answer would define"
+        elif program.has_unrun_tests():
+            unrunnable = f"its {name} has tests in a class or in an async function, which are not run"
     except (SyntaxError, ValueError, RecursionError):
         unrunnable = f"its {name} is not Python"
     count = min(1, len(tests) - 1) if options.shown_tests is None else options.shown_tests
@@ -224,7 +251,7 @@ def _is_verl(row: Mapping[str, Any]) -> bool:
 
 def _from_verl(row: Mapping[str, Any], options: QaOptions) -> Question:
     """Its prompt is kept to the letter, as it says how to answer."""
-    system_prompt, text = _messages(row["question"] if options.question else row.get("prompt"))
+    system_prompt, text = _messages(row.get("question" if options.question else "prompt"))
     reward_model = row["reward_model"] if isinstance(row.get("reward_model"), dict) else {}
     truth = row.get("answer") if options.answer else reward_model.get("ground_truth", row.get("answer"))
     if isinstance(truth, dict):
@@ -285,7 +312,7 @@ def _first(row: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
 def _required(row: Mapping[str, Any], names: tuple[str, ...]) -> str:
     if name := _first(row, names):
         return name
-    option = "question" if names is QUESTION_FIELDS else "answer"
+    option = "question" if names[0] == "question" else "answer"
     raise ValueError(f"{names[0]}: is missing or empty. If another column has it, use -o {option}=COLUMN")
 
 

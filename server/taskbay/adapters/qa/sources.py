@@ -52,6 +52,14 @@ def question_files(source: Path, split: str | None) -> list[Path]:
     return [source / name for name in chosen or files]
 
 
+def of_no_split(source: Path, served: Sequence[Path]) -> list[Path]:
+    """A folder's row files that are left out, though no word of their path names a split."""
+    if not source.is_dir():
+        return []
+    names = [name for name in row_files(source) if set(re.split(r"[-_./]", name)).isdisjoint(_USUAL_SPLITS)]
+    return sorted({source / name for name in names}.difference(served))
+
+
 def _labels(name: str) -> set[str]:
     path = PurePosixPath(name)
     return {*path.parent.parts, _SHARD.sub("", path.name.partition(".")[0])}

@@ -158,6 +158,11 @@ class Adapter(ABC, Generic[KeyT]):
         """Whether `path` looks like this format. It must be quick, and tolerate some bad rows."""
 
     @classmethod
+    def gives_way(cls, path: Path) -> bool:
+        """Whether `detect` went by so little that another format which claims `path` should have it."""
+        return False
+
+    @classmethod
     def hub_files(cls, files: Sequence[str], options: Mapping[str, Any]) -> Sequence[str]:
         """Which of a hub dataset's files `detect` and `scan` need. None, if it is not this format."""
         return ()

@@ -28,7 +28,10 @@ def csv_values(file: str, lines: Iterator[str]) -> Iterator[dict[str, str] | Val
     sample = list(islice(lines, _SAMPLE_LINES))
     delimiter = max(_DELIMITERS, key=lambda delimiter: _fit(sample, delimiter))
     records = _records(chain(sample, lines), delimiter)
-    for line, header in islice(records, _header_position(_cells(sample, delimiter)) or 0, None):
+    for _, title in islice(records, _header_position(_cells(sample, delimiter)) or 0):
+        if isinstance(title, UnicodeError):  # It may be the real header.
+            raise InputError(f"{file}: {title}")
+    for line, header in records:
         if isinstance(header, ValueError):
             raise InputError(f"{file}: {header}")
         names = [column_name(heading) for heading in header]
@@ -58,7 +61,7 @@ def _records(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[s
         except csv.Error as error:
             yield line, ValueError(f"line {line} has a stray or unclosed quote: {error}")
         except UnicodeError:
-            yield line, ValueError(f"line {line} is not UTF-8: save the file as CSV UTF-8")
+            yield line, UnicodeError(f"line {line} is not UTF-8: save the file as CSV UTF-8")
         else:
             if _filled(cells):
                 yield line, cells

@@ -53,13 +53,15 @@ class FieldMap:
                     f"{one} and {other} are both read from the column {self.columns[other]!r}, "
                     "which could show a secret: give each a column of its own"
                 )
-        if not paths.keys().isdisjoint(secret_fields):
+        main_secret = next(iter(secret_fields), None)
+        if main_secret in paths:
             return
+        secrets, mapped = {secret.lower() for secret in secret_fields}, {field.lower() for field in paths}
         for field, path in paths.items():
-            if not {secret.lower() for secret in secret_fields}.isdisjoint(path.split(".")):
+            if field.lower() not in secrets and not (secrets - mapped).isdisjoint(path.split(".")):
                 raise InputError(
                     f"the column {self.columns[field]!r} has the name of a secret, and as {field} it may be "
-                    f"shown. If that is meant, also name the column of {next(iter(secret_fields))}"
+                    f"shown. If that is meant, also name the column of {main_secret}"
                 )
 
     def apply(self, row: dict[str, Any]) -> dict[str, Any]:

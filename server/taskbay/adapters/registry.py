@@ -15,12 +15,13 @@ from typing import Any
 from taskbay.adapters.base import Adapter
 from taskbay.adapters.fields import columns_of, guess_columns
 from taskbay.adapters.rows import CSV_SUFFIXES, ROW_SUFFIXES, Row, peek_rows, read_rows, reading
-from taskbay.model import InputError, suggest
+from taskbay.model import BadRow, InputError, TaskbayError, suggest
 
 log = logging.getLogger(__name__)
 
 ENTRY_POINT_GROUP = "taskbay.adapters"
 AdapterType = type[Adapter[Any]]
+_FILES_TRIED = 5
 
 
 def _built_in() -> list[str]:
@@ -82,8 +83,10 @@ def _checked(adapter: object, name: str) -> AdapterType:
 def detect(path: Path, options: Collection[str] = ()) -> AdapterType:
     """Where the source tells nothing, one of the `options` may: it has the name of a format's field."""
     with reading(path):
-        matches = [adapter for adapter in adapter_types().values() if adapter.detect(path)]
-    matches = [adapter for adapter in matches if not adapter.is_fallback] or matches
+        matches = [adapter for adapter in adapter_types().values() if claims(adapter, path)]
+        matches = [adapter for adapter in matches if not adapter.is_fallback] or matches
+        if len(matches) > 1:
+            matches = [adapter for adapter in matches if not adapter.gives_way(path)] or matches
     if not matches:
         matches = [
             adapter
@@ -101,6 +104,17 @@ def detect(path: Path, options: Collection[str] = ()) -> AdapterType:
     )
 
 
+def claims(adapter: AdapterType, path: Path) -> bool:
+    """A detector's own bug must not keep the other formats from their sources."""
+    try:
+        return adapter.detect(path)
+    except (TaskbayError, OSError):
+        raise
+    except Exception as error:  # Its message may quote a row.
+        log.warning("the format %s failed to look at %s: %s", adapter.format, path, type(error).__name__)
+        return False
+
+
 def some_of(names: Sequence[str]) -> str:
     return ", ".join([*names[:12], "..."] if len(names) > 12 else names)
 
@@ -108,7 +122,11 @@ def some_of(names: Sequence[str]) -> str:
 def _describe(path: Path) -> str:
     if path.is_dir():
         names = sorted(child.name for child in path.iterdir())
-        return f"it holds {some_of(names)}" if names else "it is empty"
+        if not names:
+            return "it is empty"
+        files = [name for name in names if name.lower().endswith(ROW_SUFFIXES + CSV_SUFFIXES)]
+        fault = next(filter(None, (_first_fault(path / name) for name in files[:_FILES_TRIED])), None)
+        return f"it holds {some_of(names)} ({fault})" if fault else f"it holds {some_of(names)}"
     first = next(read_rows(path), None)
     if isinstance(first, Row):
         return f"its first row has the fields {', '.join(columns_of(first.fields))}"
@@ -119,10 +137,20 @@ def _describe(path: Path) -> str:
     return "it is not JSON, JSON Lines or parquet, and its name does not end in .csv or .tsv"
 
 
+def _first_fault(file: Path) -> str | None:
+    try:
+        first = next(read_rows(file), None)
+    except InputError as error:
+        return str(error)
+    return f"{file.name}: {first.cause}" if isinstance(first, BadRow) else None
+
+
 def _nearest(path: Path) -> str:
     """A sentence on the format whose fields the columns come closest to. Of a folder, it reads one file."""
     if path.is_dir():
-        files = (child for child in sorted(path.iterdir()) if child.name.endswith(ROW_SUFFIXES))
+        files = (
+            child for child in sorted(path.iterdir()) if child.name.endswith(ROW_SUFFIXES + CSV_SUFFIXES)
+        )
         path = next(files, path)
     rows = peek_rows(path, 1)
     if not rows:

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 ROW_SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".json.gz", ".jsonl.gz", ".ndjson.gz")
 # Apart, because in most formats' folders such a file is data, and holds no tasks.
 CSV_SUFFIXES = (".csv", ".tsv", ".csv.gz", ".tsv.gz")
+NOT_AN_OBJECT = "the row is not a JSON object"
 MAX_LINE_CHARACTERS = 256 * 2**20
 MAX_TEXT_CHARACTERS = 2**30
 MAX_ROWS = 20_000_000
@@ -82,7 +83,7 @@ def read_rows(path: Path) -> Iterator[Row | BadRow]:
             if isinstance(value, dict):
                 yield Row(position, field_map.apply(value))
             else:
-                cause = str(value) if isinstance(value, ValueError) else "the row is not a JSON object"
+                cause = str(value) if isinstance(value, ValueError) else NOT_AN_OBJECT
                 yield BadRow(file=str(path), position=position, cause=cause)
 
 

@@ -20,7 +20,7 @@ from taskbay.adapters.harbor.session import HarborSession, observed
 from taskbay.adapters.harbor.terminal_bench import open_folder
 from taskbay.adapters.harbor.trial import RunningEnvironment, Trial, launch
 from taskbay.adapters.host_variables import HOST_VARIABLES
-from taskbay.adapters.registry import adapter_types
+from taskbay.adapters.registry import adapter_types, claims
 from taskbay.adapters.rows import reading
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import report
@@ -57,7 +57,7 @@ class HarborAdapter(Adapter[HarborKey]):
             return True
         # Another format's data set may have its exported twins somewhere inside.
         others = [other for other in adapter_types().values() if not issubclass(other, HarborAdapter)]
-        return not any(other.detect(path) for other in others)
+        return not any(claims(other, path) for other in others if not other.is_fallback)
 
     @classmethod
     def hub_files(cls, files: Sequence[str], options: Mapping[str, Any]) -> Sequence[str]:

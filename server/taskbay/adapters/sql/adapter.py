@@ -68,7 +68,7 @@ class SqlAdapter(Adapter[SqlKey]):
     format = "sql"
     grades_against_reference = True
     needed_fields = ("db_id", "question", "SQL")
-    secret_fields = GOLD_FIELDS
+    secret_fields = (*GOLD_FIELDS, "gold_result", "cot")
     options_type = SqlOptions
     options: SqlOptions
     reward_design = "1 if the submitted query gives the gold query's result, by the benchmark's rule, else 0."
@@ -88,6 +88,11 @@ class SqlAdapter(Adapter[SqlKey]):
     @classmethod
     def detect(cls, path: Path) -> bool:
         return holds_questions(path)
+
+    @classmethod
+    def gives_way(cls, path: Path) -> bool:
+        """A table in another format's folder is likelier to hold results."""
+        return not holds_questions(path, ROW_SUFFIXES)
 
     @classmethod
     def hub_files(cls, files: Sequence[str], options: Mapping[str, Any]) -> Sequence[str]:

@@ -59,10 +59,10 @@ def question_files(source: Path, split: str | None = None) -> list[Path]:
     return choose_split(found, split_of(found[0]))
 
 
-def holds_questions(source: Path) -> bool:
+def holds_questions(source: Path, suffixes: tuple[str, ...] = ROW_SUFFIXES + CSV_SUFFIXES) -> bool:
     if not source.is_dir():
         return _has_questions(source)
-    return _any_has_questions(source, _row_files(source, ROW_SUFFIXES + CSV_SUFFIXES))
+    return _any_has_questions(source, _row_files(source, suffixes))
 
 
 def choose_split(files: Sequence[PathT], split: str | None) -> list[PathT]:

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from shlex import quote
 from typing import Any
@@ -14,7 +15,7 @@ import anyio
 from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, Session, Source
 from taskbay.adapters.export import Files
 from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
-from taskbay.adapters.rows import RowFile, peek_rows, read_rows, require_same_row
+from taskbay.adapters.rows import NOT_AN_OBJECT, RowFile, peek_rows, read_rows, require_same_row
 from taskbay.adapters.swe import sources
 from taskbay.adapters.swe.families.base import Instance
 from taskbay.adapters.swe.options import SweOptions
@@ -44,6 +45,8 @@ from taskbay.model import (
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
+_ROWS_PEEKED = 100
+_SIGNS_OF_A_TASK = {"problem_statement", "base_commit", "test_patch", "resolved_issues"}
 _QUIET = {"PAGER": "cat", "MANPAGER": "cat", "PIP_PROGRESS_BAR": "off"}
 
 _PROMPT = """\
@@ -84,7 +87,13 @@ class SweKey(Key):
 class SweAdapter(Adapter[SweKey]):
     format = "swe"
     needed_fields = ("instance_id", "repo", "base_commit", "problem_statement", "patch", "test_patch")
-    secret_fields = ("patch", "test_patch", "fix_patch", "eval_script", "FAIL_TO_PASS", "PASS_TO_PASS")
+    secret_fields = (
+        *("patch", "test_patch", "fix_patch", "f2p_patch", "parsed_commit_content"),
+        *("eval_script", "run_script", "f2p_script", "parser_script", "parsing_script", "parser"),
+        *("test_cmd", "install_config", "selected_test_files_to_run", "before_repo_set_cmd"),
+        *("FAIL_TO_PASS", "PASS_TO_PASS", "f2p_tests", "s2p_tests", "n2p_tests", "p2p_tests", "fixed_tests"),
+        *("expected_output_json", "run_result", "test_patch_result", "fix_patch_result"),
+    )
     options_type = SweOptions
     options: SweOptions
     reward_design = (
@@ -116,16 +125,12 @@ class SweAdapter(Adapter[SweKey]):
 
     def scan(self) -> Iterator[Task | BadRow]:
         for file in self._files():
-            for row in read_rows(file):
-                if isinstance(row, BadRow):
-                    yield row
-                    continue
-                try:
-                    record = read_record(row.fields, self._family)
-                    if self.options.admits(record.instance.repo):
-                        yield self._task(record, file, row.position)
-                except InputError as error:
-                    yield BadRow(file=str(file), position=row.position, cause=str(error))
+            try:
+                yield from self._scan_file(file)
+            except InputError as error:
+                if file == self.source.path:
+                    raise
+                yield BadRow(file=str(file), cause=str(error))
 
     def key(self, task: Task) -> SweKey:
         instance = self._instance(task)
@@ -225,12 +230,24 @@ class SweAdapter(Adapter[SweKey]):
         path, options = self.source.path, self.options
         if not path.is_dir():
             return [path]
-        names = [name for name in sources.row_files(path) if _holds_tasks(path / name)]
+        names = [name for name in sources.row_files(path) if _is_meant_as_tasks(path / name)]
         if not names:
             raise InputError(
                 f"{path} has no file of SWE rows: name the file itself to see what its rows lack"
             )
         return [path / name for name in sources.choose(names, options.dataset, options.split)]
+
+    def _scan_file(self, file: Path) -> Iterator[Task | BadRow]:
+        for row in read_rows(file):
+            if isinstance(row, BadRow):
+                yield row
+                continue
+            try:
+                record = read_record(row.fields, self._family)
+                if self.options.admits(record.instance.repo):
+                    yield self._task(record, file, row.position)
+            except InputError as error:
+                yield BadRow(file=str(file), position=row.position, cause=str(error))
 
     def _task(self, record: Record, file: Path, position: int) -> Task:
         instance, statement = record.instance, record.instance.statement()
@@ -292,6 +309,20 @@ class SweAdapter(Adapter[SweKey]):
 
 def _holds_tasks(file: Path) -> bool:
     return any(map(is_swe, peek_rows(file, 5)))
+
+
+def _is_meant_as_tasks(file: Path) -> bool:
+    """So is a file that is damaged, or whose rows lack a field. Predictions and results are not."""
+    is_damaged = False
+    try:
+        for row in islice(read_rows(file), _ROWS_PEEKED):
+            if isinstance(row, BadRow):
+                is_damaged |= row.cause != NOT_AN_OBJECT
+            elif is_swe(row.fields) or not _SIGNS_OF_A_TASK.isdisjoint(row.fields):
+                return True
+    except InputError:
+        return True
+    return is_damaged and not peek_rows(file, _ROWS_PEEKED)
 
 
 def _obstacle(instance: Instance) -> str | None:

@@ -41,6 +41,7 @@ class BuiltIn(AdapterContract):
 class TestSql(BuiltIn):
     adapter_type = sql.ADAPTER
     secrets = ("zq_secret",)
+    must_fork = True
 
     @pytest.fixture
     def source(self, tmp_path):

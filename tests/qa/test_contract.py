@@ -8,6 +8,7 @@ from tests.qa.support import CHOICE, GSM8K, HUMANEVAL, MBPP, VERL, write_rows
 class TestText(AdapterContract):
     adapter_type = QaAdapter
     secrets = ["SECRET"]
+    must_fork = True
 
     @pytest.fixture
     def source(self, tmp_path):
@@ -17,6 +18,7 @@ class TestText(AdapterContract):
 class TestCode(AdapterContract):
     adapter_type = QaAdapter
     secrets = ["SECRET", "70707"]
+    must_fork = True
     sandbox = "local"
 
     @pytest.fixture

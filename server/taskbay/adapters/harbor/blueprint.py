@@ -100,7 +100,7 @@ class Blueprint:
             cpus=table.limits.cpus,
             memory_mb=table.limits.memory,
             max_processes=table.limits.pids or SandboxSpec.model_fields["max_processes"].default,
-            disk_mb=table.storage_opt.size or self._settings.storage_mb or None,
+            disk_mb=table.storage_opt.size or self._settings.storage_mb,
             platform=table.platform or None,
             cap_drop=table.dropped_capabilities,
             no_new_privileges=any(table.security_opt),

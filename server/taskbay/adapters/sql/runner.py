@@ -103,6 +103,8 @@ def counts(*, submitted: bool, queries: int = 0, errors: int = 0) -> JsonObject:
 
 
 class SqlSession(Session):
+    can_fork = True
+
     def __init__(self, runner: Runner, database: str, options: SqlOptions) -> None:
         self._runner = runner
         self._database = database

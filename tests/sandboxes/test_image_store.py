@@ -100,6 +100,24 @@ async def test_hostile_layers_stay_inside_their_folders(store, tmp_path):
         await store.get(oci_archive(tmp_path / "theft.tar", theft))
 
 
+async def test_an_archive_cannot_name_its_layer_after_anothers(store, tmp_path):
+    async def get(name):
+        files = {
+            "manifest.json": json.dumps([{"Config": "config", "Layers": ["layer"]}]).encode(),
+            "config": json.dumps({"rootfs": {"diff_ids": ["no digest"]}}).encode(),
+            "layer": tar(entry("owner", name.encode())),
+        }
+        (tmp_path / name).write_bytes(pack(files))
+        return shown(await store.get(str(tmp_path / name)), "owner").read_text()
+
+    assert [await get("first"), await get("second")] == ["first", "second"]
+
+
+async def test_a_missing_image_is_no_rate_limit_whatever_its_name(store, registry):
+    with anyio.fail_after(25), pytest.raises(InfraError, match="cannot be pulled"):
+        await store.get(f"{registry.host}/owner_project-429:latest")
+
+
 async def test_a_pull_keeps_settings_and_owners_and_fetches_a_layer_once(store, registry):
     base = tar(entry("base", b"shared", uid=7, gid=8, mode=0o4750))
     settings = {"User": "7", "Cmd": ["a"], "Entrypoint": ["b"], "Healthcheck": {"Test": ["CMD-SHELL", "c"]}}

@@ -62,7 +62,8 @@ def _read(path: Path, outer: tarfile.TarFile) -> PackedImage:
         return PackedImage(StoredImage(id=version, layers=()), [whole])
 
     settings, keys = read_config(open_member(config).read())
-    if not keys:  # Nothing says what the layers hold, so they are shared with no other image.
+    # With no digests to check, its layers are shared with no other image, whatever names it gives them.
+    if not keys or not all(key.startswith("sha256:") for key in keys):
         settings, keys = (
             settings.model_copy(update={"id": version}),
             [digest(version, name) for name in names],

@@ -25,7 +25,8 @@ MAX_REPLY_BYTES = 32 * 1024
 SILENCE_SECONDS = 360
 RATE_LIMIT_WAITS = (30, 60, 120, 300, *[600] * 5)
 OUTAGE_WAITS = (1, 5, 20)
-_RATE_LIMIT = re.compile(r"too ?many ?requests|\b429\b", re.IGNORECASE)
+# The message quotes the image's name, which may end in -429.
+_RATE_LIMIT = re.compile(r"too ?many ?requests| 429\b", re.IGNORECASE)
 _OUTAGE = re.compile(r"unexpected EOF|connection reset|timeout|\b50[0234] ")
 
 

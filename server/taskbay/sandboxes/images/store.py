@@ -210,8 +210,10 @@ class ImageStore:
         if shutil.which("skopeo"):
             pulling = Unpacking(self._cache, name, f"Pulling {image}", progress)
             return await registry.pull(image, pulling.store, progress)
+        # Unlike `_engine_id`, this does not take an engine that fails for one that lacks the image.
+        is_ours = not await self._engine_images.find(image)
         await self._engine_images.obtain(image, progress)
-        return await self._from_engine(name, unpacking, is_ours=True)
+        return await self._from_engine(name, unpacking, is_ours)
 
     async def _build(self, build: Build, tag: str, unpacking: Unpacking, progress: Progress) -> StoredImage:
         """An engine comes first, as only its builders see the base images that it has."""

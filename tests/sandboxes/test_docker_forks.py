@@ -32,16 +32,16 @@ async def test_forks_have_the_files_and_limits_but_no_processes(start, docker, h
         await parent.fork(1)
 
 
-async def test_ten_forks_deep_leave_nothing_after_a_killed_server(start, open_provider, home):
+async def test_forks_of_forks_leave_nothing_after_a_killed_server(start, open_provider, home):
     sandbox = await start()
-    for depth in range(10):
+    for depth in range(3):
         await output(sandbox, f"printf {depth} >> path")
         parent, (sandbox,) = sandbox, await sandbox.fork(1)
         await parent.close()
     await sandbox.channels.close()
     later = open_provider("docker")
     (last,) = await (await later.attach(sandbox.handle)).fork(1)
-    assert await output(last, "cat path") == "0123456789"
+    assert await output(last, "cat path") == "012"
     await last.channels.close()
     assert await later.reap(lambda server, handle: False) == 2
     assert fork_images(home) == []

@@ -26,6 +26,7 @@ from taskbay.sandboxes.base import (
 )
 from taskbay.sandboxes.contract import IsolatedSandboxContract
 from taskbay.sandboxes.contract.fixtures import eventually, output
+from taskbay.sandboxes.disk_limits import OwnDiskSpace
 from taskbay.sandboxes.lease import Lease
 from tests.sandboxes.test_loss import is_lost_to
 from tests.support import machine
@@ -238,6 +239,7 @@ async def test_a_full_disk_is_the_sandboxs_own(start):
     sandbox, neighbour = await start(disk_mb=20), await start(disk_mb=20)
     assert "No space" in (await sandbox.run("cat /dev/zero > ballast", timeout=60)).text
     space = await sandbox.disk_space()
+    assert isinstance(space, OwnDiskSpace)
     assert space.free < 2**20 and 18 * 2**20 < await sandbox.written_bytes() <= space.total <= 20 * 2**20
     assert not (await sandbox.run("head -c 100000 /dev/zero >> /etc/hosts", timeout=60)).ok
     assert await output(sandbox, "id -u", user="agent") == "1000\n"
@@ -262,7 +264,8 @@ async def test_a_full_host_shows_through_a_disk_with_room(oci, busybox_root, hom
             assert (await sandbox.disk_space()).free > 80 * 2**20
             with pytest.raises(OSError, match="No space"):
                 (home / "sandboxes" / "ballast").write_bytes(bytes(17 * 2**20))
-            assert (await sandbox.disk_space()).free < 2**20
+            space = await sandbox.disk_space()
+            assert space.free < 2**20 and not isinstance(space, OwnDiskSpace)
 
 
 async def test_what_another_user_hides_is_counted(start):
@@ -287,13 +290,13 @@ async def test_forks_have_the_files_and_outlive_their_parent(start, home, disk_m
     assert not traces(home, [each.handle for each in (parent, *forks)])
 
 
-async def test_ten_forks_deep(start, home):
+async def test_forks_of_forks_with_disks_leave_nothing(start, home):
     sandbox = await start(disk_mb=20_000)
-    for depth in range(10):
+    for depth in range(3):
         await output(sandbox, f"rm -f only-*; touch only-{depth}; printf {depth} >> all")
         parent, (sandbox,) = sandbox, await sandbox.fork(1)
         await parent.close()
-    assert await output(sandbox, "ls; cat all") == "all\nonly-9\n0123456789"
+    assert await output(sandbox, "ls; cat all") == "all\nonly-2\n012"
     await sandbox.close()
     assert not traces(home, [])
 

@@ -40,7 +40,7 @@ class Sources:
     only: Annotated[Path | None, Option(help="Keep only the tasks listed in this file (see `check`).")] = None
     sandbox: Annotated[
         str | None,
-        Option(metavar="NAME", help="auto, docker, bubblewrap, ray, local (no isolation) or a plug-in."),
+        Option(metavar="NAME", help="auto, docker, oci, bubblewrap, ray, local (no isolation) or a plug-in."),
     ] = None
     image: Annotated[list[str] | None, Option(metavar="REF=IMAGE", help="Replace a task's image.")] = None
     cache_size: Annotated[

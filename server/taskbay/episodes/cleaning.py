@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from pathlib import Path
 from typing import Literal
 
@@ -16,7 +16,7 @@ from taskbay.episodes.store import Store
 from taskbay.model import Frozen, InfraError
 from taskbay.sandboxes.base import Provider, Tenant
 from taskbay.sandboxes.files import remove_tree
-from taskbay.sandboxes.providers import local_providers, make_provider
+from taskbay.sandboxes.providers import clean_all, local_providers, make_provider
 
 # Small steps, so that a server that wants to write never waits long.
 _EPISODES_AT_ONCE = 200
@@ -87,16 +87,15 @@ def _caches(folder: Path, dry_run: bool) -> Freed:
 
 async def _snapshots(providers: Sequence[Provider], dry_run: bool) -> Freed:
     """A provider that is not to be had is passed over, unless it is the only one asked for."""
-    count = 0
-    for provider in providers:
-        try:
+    async with AsyncExitStack() as stack:
+        working = []
+        for provider in providers:
+            stack.push_async_callback(provider.close)
             if not (obstacle := await provider.obstacle()):
-                count += await provider.clean(dry_run=dry_run)
+                working.append(provider)
             elif len(providers) == 1:
                 return Freed(what="snapshots", skipped=obstacle, failed=True)
-        finally:
-            await provider.close()
-    return Freed(what="snapshots", count=count)
+        return Freed(what="snapshots", count=await clean_all(working, dry_run=dry_run))
 
 
 def _episodes(path: Path, before: float, dry_run: bool) -> Freed:

@@ -307,6 +307,8 @@ class Provider(ABC):
     """Whether it starts a sandbox in tens of milliseconds, which `doctor` points out."""
     rank: ClassVar[int] = 0
     """`auto` takes the highest that works, and never 0."""
+    is_automatic = False
+    """Whether `auto` chose it, so that the user has not asked for what sets it apart."""
 
     def __init__(self, tenant: Tenant) -> None:
         self.tenant = tenant
@@ -393,6 +395,10 @@ class Provider(ABC):
 
     async def clean(self, *, dry_run: bool = False) -> int:
         """Removes this home's cached builds and set-ups that are not in use, and counts them."""
+        return 0
+
+    async def count_shared(self) -> int:
+        """How many of those are in the image store, which the providers with no engine share."""
         return 0
 
     async def close(self) -> None:  # noqa: B027

@@ -5,8 +5,9 @@ import secrets
 import signal
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import ClassVar
 
 import anyio
 import anyio.to_thread
@@ -18,6 +19,7 @@ from taskbay.sandboxes import usage
 from taskbay.sandboxes.base import (
     CpuUse,
     DiskSpace,
+    Feature,
     Progress,
     Provider,
     Sandbox,
@@ -96,7 +98,7 @@ class FolderSandbox(ShellSandbox):
 
 
 class FolderProvider(Provider):
-    features = ()
+    features: ClassVar[Collection[Feature]] = ()
     sandbox_class: type[FolderSandbox]
 
     def __init__(self, tenant: Tenant) -> None:

@@ -129,7 +129,7 @@ class LocalSandbox(ForkableSandbox):
 class LocalProvider(FolderProvider):
     name = "local"
     isolates = False
-    features = ("forks",)  # type: ignore[assignment]
+    features = frozenset({"forks"})
     sandbox_class = LocalSandbox
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:

@@ -1,12 +1,12 @@
 """Finds providers, ours and others' alike, by their entry points. Each is imported when first asked for."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 
 from taskbay.model import InfraError, InputError, suggest
-from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec, Tenant
+from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +57,15 @@ def local_providers(
     return sorted(found, key=lambda provider: -provider.rank)
 
 
+async def clean_all(providers: Sequence[Provider], *, dry_run: bool) -> int:
+    """As `Provider.clean`. A dry run leaves the shared store for each to see, and counts it once."""
+    count = sum([await provider.clean(dry_run=dry_run) for provider in providers])
+    if not dry_run:
+        return count
+    shared = [await provider.count_shared() for provider in providers]
+    return count - sum(shared) + max(shared, default=0)
+
+
 def _load(entry: EntryPoint, tenant: Tenant) -> Provider:
     which = f"the sandbox {entry.name!r} ({entry.value})"
     try:
@@ -96,6 +105,7 @@ class AutoProvider(Provider):
                 obstacles.append(obstacle)
                 continue
             self._chosen = self._chosen or candidate
+            self._chosen.is_automatic = True
             self._chosen.keep_warm(self._warm)
             return self._chosen
         causes = "; ".join(obstacles) or "no provider is registered, so install taskbay again"
@@ -126,7 +136,14 @@ class AutoProvider(Provider):
         await (await self.resolve()).trim_cache(max_bytes)
 
     async def attach(self, handle: str) -> Sandbox:
-        return await (await self.resolve()).attach(handle)
+        chosen = await self.resolve()
+        try:
+            return await chosen.attach(handle)
+        except SandboxLostError:
+            for other in await self._working():
+                if other is not chosen and handle in await other.list_handles():
+                    return await other.attach(handle)
+            raise
 
     async def reap(self, is_wanted: Callable[[str, str], bool]) -> int:
         return sum([await provider.reap(is_wanted) for provider in await self._working()])
@@ -136,7 +153,7 @@ class AutoProvider(Provider):
             await self._chosen.retry_removals()
 
     async def clean(self, *, dry_run: bool = False) -> int:
-        return sum([await provider.clean(dry_run=dry_run) for provider in await self._working()])
+        return await clean_all(await self._working(), dry_run=dry_run)
 
     async def close(self) -> None:
         for candidate in vars(self).get("_candidates", ()):  # Loads none that was never needed.

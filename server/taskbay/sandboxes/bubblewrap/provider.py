@@ -1,18 +1,15 @@
 """Sandboxes that are sets of namespaces. Their channels are named pipes, so they outlive their server."""
 
-import errno
-import io
 import json
 import logging
 import os
 import posixpath
-import secrets
 import shutil
 import signal
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +19,7 @@ import psutil
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError, as_text
+from taskbay.sandboxes import pipes
 from taskbay.sandboxes.base import (
     Progress,
     Sandbox,
@@ -31,7 +29,7 @@ from taskbay.sandboxes.base import (
     Tenant,
 )
 from taskbay.sandboxes.bubblewrap.rootfs import can_stack, for_one_user
-from taskbay.sandboxes.channel import ChannelClosedError, PipeStream, script
+from taskbay.sandboxes.channel import ChannelClosedError
 from taskbay.sandboxes.files import digest, draft_folder
 from taskbay.sandboxes.folder_forks import ForkableSandbox, run_copy
 from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
@@ -50,6 +48,9 @@ EXIT_SECONDS = 1
 # Bubblewrap's parent, which outlives the server. It leaves the info file only after a SIGKILL, which
 # cannot come from inside. A removal, unlike a note, works on a full disk.
 SUPERVISOR = '"$@"; [ $? -eq 137 ] || command -p rm -f "$0"'
+PRELUDE = """exec 2>/dev/null
+[ -s /etc/hosts ] || echo '127.0.0.1 localhost' >/etc/hosts
+[ ! -f /dev/.taskbay/resolv.conf ] || { rm -f /etc/resolv.conf; cp /dev/.taskbay/resolv.conf /etc; }"""
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
 
 
@@ -64,9 +65,9 @@ class BubblewrapSandbox(ForkableSandbox):
 
     async def create(self) -> None:
         is_fork = self.files.exists()
-        for folder in (self.files, self._pipes, self.folder / "overlay"):
+        for folder in (self.files, self.folder / "overlay"):
             folder.mkdir(exist_ok=True)
-        os.mkfifo(self.folder / "control")
+        pipes.make_pipes(self.folder)
         if self.record.public:
             with suppress(OSError):
                 shutil.copyfile("/etc/resolv.conf", self._pipes / "resolv.conf")
@@ -119,7 +120,7 @@ class BubblewrapSandbox(ForkableSandbox):
             raise SandboxBrokenError(f"the sandbox can no longer start: {error.strerror}") from error
 
     async def halt(self) -> None:
-        if self._alive() and (pid := self._init_pid()):
+        if (pid := self._init_pid()) and await self._is_alive():
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         await self._ends_within(ANSWER_SECONDS)
@@ -138,59 +139,29 @@ class BubblewrapSandbox(ForkableSandbox):
 
     async def _ends_within(self, seconds: float) -> bool:
         with anyio.move_on_after(seconds):
-            while self._alive() or (self._process and self._process.poll() is None):
+            while await self._is_alive() or (self._process and self._process.poll() is None):
                 await anyio.sleep(POLL_SECONDS)
             return True
         return False
 
-    async def open_shell(self, user: str | None) -> ByteStream:
-        name = secrets.token_hex(8)
-        stdin, stdout = self._pipes / f"{name}.in", self._pipes / f"{name}.out"
-        async with AsyncExitStack() as always, AsyncExitStack() as on_failure:
-            try:
-                for pipe in (stdin, stdout):
-                    os.mkfifo(pipe)
-                    always.callback(pipe.unlink, missing_ok=True)
-            except FileNotFoundError as error:
-                raise SandboxLostError(f"the sandbox {self.handle} has been removed") from error
-            except OSError as error:
-                raise ChannelClosedError(str(error)) from error
-            # Until the shell has its end, the pipe needs a reader for ours to open.
-            always.callback(os.close, os.open(stdin, os.O_RDONLY | os.O_NONBLOCK))
-            incoming = io.FileIO(os.open(stdout, os.O_RDONLY | os.O_NONBLOCK))
-            stream = await on_failure.enter_async_context(PipeStream(incoming, io.FileIO(stdin, "w")))
-            await self._await_shell(name, stream)
-            on_failure.pop_all()
-        return stream
-
-    async def _await_shell(self, name: str, stream: PipeStream) -> None:
-        request = f"{name}\n".encode()
-        with anyio.move_on_after(ANSWER_SECONDS), suppress(anyio.EndOfStream):
-            while self._alive(request):
-                request = b""
-                with anyio.move_on_after(0.2):
-                    await stream.receive(1)
-                    return
-        message = ""
-        with suppress(OSError):
-            message = as_text((self.folder / "log").read_bytes())[:1000].strip()
-        raise ChannelClosedError(message or "its shell gave no answer")
-
-    def _alive(self, request: bytes = b"") -> bool:
-        """Whether bubblewrap still holds the control pipe, to which `request` then goes."""
-        try:
-            control = os.open(self.folder / "control", os.O_WRONLY | os.O_NONBLOCK)
-        except OSError as error:
-            if error.errno in (errno.ENXIO, errno.ENOENT):
-                return False
-            raise
-        with suppress(BlockingIOError, BrokenPipeError):
-            os.write(control, request)
-        os.close(control)
+    async def _is_alive(self) -> bool:
+        """Whether bubblewrap still holds the control pipe. If that is locked, something inside runs."""
+        with anyio.move_on_after(EXIT_SECONDS):
+            return await pipes.tell_init(self.folder)
         return True
 
+    async def open_shell(self, user: str | None) -> ByteStream:
+        try:
+            return await pipes.open_shell(self.folder)
+        except ChannelClosedError as error:
+            if not self._pipes.exists():
+                raise SandboxLostError(f"the sandbox {self.handle} has been removed") from error
+            with suppress(OSError):
+                if message := as_text((self.folder / "log").read_bytes())[:1000].strip():
+                    raise ChannelClosedError(message) from error
+            raise
+
     async def _launch(self) -> None:
-        init = script(Path(__file__).with_name("init.sh"))
         with ExitStack() as stack:
             # In a file, as the variables may be secrets and any user can see a command line.
             options = stack.enter_context(tempfile.TemporaryFile(buffering=0, dir=self.folder))
@@ -199,7 +170,7 @@ class BubblewrapSandbox(ForkableSandbox):
             info = stack.enter_context(self._info.open("w+b"))
             bubblewrap = [program(), "--args", str(options.fileno()), "--info-fd", str(info.fileno())]
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", SUPERVISOR, self._info, *bubblewrap, "/bin/sh", "-c", init],
+                ["/bin/sh", "-c", SUPERVISOR, self._info, *bubblewrap, *pipes.init_command(PRELUDE)],
                 stdin=stack.enter_context((self.folder / "control").open("r+b", buffering=0)),
                 stdout=subprocess.DEVNULL,
                 stderr=stack.enter_context((self.folder / "log").open("wb")),
@@ -242,7 +213,7 @@ def program() -> str:
 class BubblewrapProvider(FolderProvider):
     name = "bubblewrap"
     rank = 10
-    features = ("forks",)  # type: ignore[assignment]
+    features = frozenset({"forks"})
     sandbox_class = BubblewrapSandbox
 
     def __init__(self, tenant: Tenant) -> None:
@@ -309,6 +280,9 @@ class BubblewrapProvider(FolderProvider):
     async def clean(self, *, dry_run: bool = False) -> int:
         """Earlier versions kept their images and set-ups in this provider's own folder."""
         return await super().clean(dry_run=dry_run) + await self._images.clean(dry_run=dry_run)
+
+    async def count_shared(self) -> int:
+        return await self._images.clean(dry_run=True)
 
     async def close(self) -> None:
         self._images.close()

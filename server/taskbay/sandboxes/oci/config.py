@@ -8,14 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from taskbay.model import Frozen
-from taskbay.sandboxes.channel import script
 from taskbay.sandboxes.oci import cgroups
 from taskbay.sandboxes.oci.users import User
+from taskbay.sandboxes.pipes import init_command
 
 if sys.platform != "win32":
     import resource
 
 HOSTNAME = "sandbox"
+READY = "taskbay-ready"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Docker's default capabilities and hidden paths.
 CAPABILITIES = (
@@ -102,7 +103,7 @@ def container_config(record: Record, folder: Path) -> dict[str, Any]:
         }
     if not record.shares_network:
         linux["sysctl"] = {"net.ipv4.ip_unprivileged_port_start": "0"}
-    init = ["/bin/sh", "-c", script(Path(__file__).with_name("init.sh"))]
+    init = init_command(f"echo {READY}")
     return {
         "ociVersion": "1.0.2",
         "root": {"path": "root", "readonly": record.writable is not None},

@@ -24,8 +24,10 @@ rm network.pid
 """
 
 
-def may_share_hosts() -> bool:
-    return os.environ.get(SHARE_VARIABLE) == "1"
+def may_share_hosts(default: bool) -> bool:
+    if value := os.environ.get(SHARE_VARIABLE):
+        return value == "1"
+    return default
 
 
 def lack() -> str | None:

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -93,9 +92,3 @@ async def remove(*paths: Path) -> None:
     _, output = await call([*as_root, "rm", "-rf", "--", *paths])
     if any(map(os.path.lexists, paths)):
         raise InfraError(f"a sandbox's files cannot be removed: {output[:500]}")
-
-
-def reap_later(process: subprocess.Popen[bytes]) -> None:
-    """For one that must be left to end by itself."""
-    if process.poll() is None:
-        threading.Thread(target=process.wait, daemon=True).start()

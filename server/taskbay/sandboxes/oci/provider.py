@@ -1,5 +1,6 @@
 """The `oci` provider: what this machine can enforce, images and their set-up, starts and clearing up."""
 
+import logging
 import os
 import posixpath
 import time
@@ -22,7 +23,7 @@ from taskbay.sandboxes.base import (
     SandboxSpec,
     Tenant,
 )
-from taskbay.sandboxes.files import digest
+from taskbay.sandboxes.files import digest, tells_of_full_disk
 from taskbay.sandboxes.folders import RECORD
 from taskbay.sandboxes.images.store import ImageStore, StoredImage
 from taskbay.sandboxes.oci import cgroups, machine, network, programs
@@ -30,6 +31,8 @@ from taskbay.sandboxes.oci.config import Record
 from taskbay.sandboxes.oci.sandbox import OciSandbox
 from taskbay.sandboxes.oci.snapshots import Snapshots
 from taskbay.sandboxes.oci.users import image_user
+
+log = logging.getLogger(__name__)
 
 HOST_FOLDERS = ("/usr", "/bin", "/lib", "/lib64")
 RETRY_SECONDS = 10
@@ -51,7 +54,10 @@ class OciProvider(Provider):
         self._images = ImageStore(tenant)
         self._trying = anyio.Lock()
         self._proven: Record | None = None
-        """The record of a trial sandbox that worked, with all that this machine can enforce."""
+        """The record of a trial sandbox that worked, with the limits that this machine can enforce."""
+        self._extras: dict[str, bool] = {}
+        """Whether that trial also works with a disk of its own, or with a network."""
+        self._has_told_of_network = False
         self._fault = ""
         self._retry_at = 0.0
 
@@ -80,7 +86,7 @@ class OciProvider(Provider):
                 "the oci sandbox cannot limit CPU or memory here, as this user has no cgroup with those "
                 "controllers: run taskbay as root, or under `systemd-run --user --scope -p Delegate=yes`"
             )
-        obstacle = _network_obstacle(spec) or await self._image_obstacle(spec.image)
+        obstacle = self._network_obstacle(spec) or await self._image_obstacle(spec.image)
         return obstacle or await super().obstacle(spec)
 
     async def has_image(self, image: str) -> bool:
@@ -94,8 +100,11 @@ class OciProvider(Provider):
             pass
 
     async def start(self, spec: SandboxSpec, progress: Progress | None = None) -> Sandbox:
-        async with self._prepared(spec, progress) as image:
-            return await self._start(await self._describe(spec, image))
+        async def attempt() -> Sandbox:
+            async with self._prepared(spec, progress) as image:
+                return await self._start(await self._describe(spec, image))
+
+        return await self._images.with_waits(attempt, progress)
 
     async def attach(self, handle: str) -> Sandbox:
         if not handle.isalnum() or not (sandbox := _recorded(self.root / "live" / handle)):
@@ -126,8 +135,44 @@ class OciProvider(Provider):
     async def clean(self, *, dry_run: bool = False) -> int:
         return await self._images.clean(dry_run=dry_run)
 
+    async def count_shared(self) -> int:
+        return await self._images.clean(dry_run=True)
+
     async def close(self) -> None:
         self._images.close()
+
+    @property
+    def _may_share_network(self) -> bool:
+        """`auto` would otherwise refuse what it runs on bubblewrap, which always shares it."""
+        return network.may_share_hosts(default=self.is_automatic)
+
+    def _network_obstacle(self, spec: SandboxSpec) -> str | None:
+        is_public = spec.network == "public" or (spec.setup and spec.setup_network == "public")
+        if not (is_public or spec.switches_network) or not (lack := network.lack()):
+            return None
+        if spec.switches_network:
+            return f"the oci sandbox needs {lack} for a network that changes"
+        if self._may_share_network:
+            return None
+        return (
+            f"the oci sandbox needs {lack} for a public network. With {network.SHARE_VARIABLE}=1 it uses the "
+            "host's own instead, where it can reach whatever listens on the host's loopback"
+        )
+
+    async def _shares_network(self, spec: SandboxSpec) -> bool:
+        if spec.network != "public" or spec.switches_network or not self._may_share_network:
+            return False
+        lack = network.lack()
+        if not lack and await self._works_with("public", True):
+            return False
+        if not self._has_told_of_network:
+            self._has_told_of_network = True
+            log.warning(
+                "Sandboxes with a public network share the host's, and can reach whatever listens on its "
+                "loopback. A network of their own needs %s.",
+                lack or "a `slirp4netns` that works here",
+            )
+        return True
 
     async def _image_obstacle(self, image: str | Build) -> str | None:
         if isinstance(image, Build) or not os.path.isdir(image):
@@ -148,7 +193,10 @@ class OciProvider(Provider):
         return self._proven
 
     async def _try_machine(self) -> Record:
-        """Starts a container of the host's own programs, asking for less each time until one works."""
+        """Starts a container of the host's own programs, asking for less each time until one works.
+
+        It has no disk of its own, as a set-up has none: the state folder itself must hold an overlay.
+        """
         if lacks := machine.lacks():
             raise InfraError(f"the oci sandbox needs {', and '.join(lacks)}")
         machine.allow_many_files()
@@ -162,7 +210,7 @@ class OciProvider(Provider):
         limited = plain.model_copy(update={"cpus": 1, "memory_mb": 256})
         if not programs.is_rootless():
             # Root needs cgroups in any case: nothing else keeps a container from the machine's devices.
-            trials = [limited.model_copy(update={"disk_mb": 16}), limited]
+            trials = [limited]
         else:
             trials = [limited] if cgroups.are_writable() else []
             trials.append(plain.model_copy(update={"has_cgroups": False}))
@@ -173,6 +221,20 @@ class OciProvider(Provider):
             except InfraError as error:
                 cause = " ".join(str(error).split())
         raise InfraError(f"the oci sandbox cannot run here ({cause}): it needs {machine.privileges()}")
+
+    async def _works_with(self, field: str, value: object) -> bool:
+        """Whether the trial sandbox also starts with that in its record. Each field is tried once."""
+        trial = (await self._prove()).model_copy(update={field: value})
+        async with self._trying:
+            if field not in self._extras:
+                try:
+                    await (await self._start(trial)).close()
+                    self._extras[field] = True
+                except InfraError as error:
+                    if tells_of_full_disk(error):  # That may pass.
+                        raise
+                    self._extras[field] = False
+        return self._extras[field]
 
     @asynccontextmanager
     async def _prepared(self, spec: SandboxSpec, progress: Progress | None) -> AsyncIterator[StoredImage]:
@@ -208,6 +270,7 @@ class OciProvider(Provider):
 
     async def _describe(self, spec: SandboxSpec, image: StoredImage) -> Record:
         proven = await self._prove()
+        has_disk = spec.disk_mb and not programs.is_rootless() and await self._works_with("disk_mb", 16)
         return Record(
             server=self.tenant.server,
             runtime=proven.runtime,
@@ -220,14 +283,14 @@ class OciProvider(Provider):
             memory_mb=spec.memory_mb,
             max_processes=spec.max_processes,
             # With no disk of its own, the limit is kept by whoever watches `written_bytes`.
-            disk_mb=spec.disk_mb if proven.disk_mb else None,
+            disk_mb=spec.disk_mb if has_disk else None,
             cap_drop=tuple(name.upper().removeprefix("CAP_") for name in spec.cap_drop),
             no_new_privileges=spec.no_new_privileges,
             writable=_outermost(spec.writable) if spec.read_only else None,
             tmpfs=spec.tmpfs,
             public=spec.network == "public",
             switches_network=spec.switches_network,
-            shares_network=spec.network == "public" and network.lack() is not None,
+            shares_network=await self._shares_network(spec),
             has_cgroups=proven.has_cgroups,
             cgroup_parents=proven.cgroup_parents,
         )
@@ -240,20 +303,6 @@ class OciProvider(Provider):
         except OSError as error:
             raise InfraError(f"{self.root} cannot be made: {error.strerror}") from error
         return await OciSandbox.start(self.root / "live", record)
-
-
-def _network_obstacle(spec: SandboxSpec) -> str | None:
-    is_public = spec.network == "public" or (spec.setup and spec.setup_network == "public")
-    if not (is_public or spec.switches_network) or not (lack := network.lack()):
-        return None
-    if spec.switches_network:
-        return f"the oci sandbox needs {lack} for a network that changes"
-    if network.may_share_hosts():
-        return None
-    return (
-        f"the oci sandbox needs {lack} for a public network. With {network.SHARE_VARIABLE}=1 it uses the "
-        "host's own instead, where it can reach whatever listens on the host's loopback"
-    )
 
 
 def _outermost(folders: tuple[str, ...]) -> tuple[str, ...]:

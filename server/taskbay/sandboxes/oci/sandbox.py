@@ -17,7 +17,7 @@ import anyio.to_thread
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError, sole_cause
-from taskbay.sandboxes import usage
+from taskbay.sandboxes import pipes, usage
 from taskbay.sandboxes.base import (
     CpuUse,
     DiskSpace,
@@ -28,9 +28,10 @@ from taskbay.sandboxes.base import (
     SandboxLostError,
 )
 from taskbay.sandboxes.channel import PipeStream
+from taskbay.sandboxes.disk_limits import OwnDiskSpace
 from taskbay.sandboxes.folders import RECORD
-from taskbay.sandboxes.oci import cgroups, disks, network, pipes, programs
-from taskbay.sandboxes.oci.config import Record, container_config, container_name, process_config
+from taskbay.sandboxes.oci import cgroups, disks, network, programs
+from taskbay.sandboxes.oci.config import READY, Record, container_config, container_name, process_config
 from taskbay.sandboxes.oci.holder import Holder
 from taskbay.sandboxes.oci.programs import Command
 from taskbay.sandboxes.oci.snapshots import Snapshots
@@ -38,7 +39,6 @@ from taskbay.sandboxes.oci.users import MAX_DATABASE_BYTES, User, find_user, ima
 from taskbay.sandboxes.pool import ANSWER_SECONDS
 from taskbay.sandboxes.shell import ShellSandbox
 
-READY = "taskbay-ready"
 POLL_SECONDS = 0.005
 # How long process 1 may take to end, after its shells have.
 EXIT_SECONDS = 1
@@ -165,11 +165,13 @@ class OciSandbox(ShellSandbox):
         if await self._was_killed_from_outside():
             raise SandboxLostError(f"the sandbox {self.handle} was killed from outside")
         output = "no answer"
-        with anyio.move_on_after(ANSWER_SECONDS), (self.folder / "control").open("r+b", 0) as control:
+        with anyio.move_on_after(ANSWER_SECONDS):
             await self._disconnect()
             await programs.call(self.holder.enter(self._runtime("delete", "--force", self._name)))
             (self.folder / "init.pid").unlink(missing_ok=True)
-            _, output = await programs.call(self.holder.enter(self._run_command()), control)
+            # Only now, as a process of the container could have held the pipe's lock.
+            with (self.folder / "control").open("r+b", 0) as control:
+                _, output = await programs.call(self.holder.enter(self._run_command()), control)
         if READY not in output:
             self.holder.find()  # Raises if it was lost meanwhile.
             raise SandboxBrokenError(f"the sandbox can no longer start: {output[:500]}")
@@ -233,7 +235,9 @@ class OciSandbox(ShellSandbox):
             return host
         own = usage.disk_space(self.holder.disk)
         # Its own disk is a sparse file, which cannot grow on a full host.
-        return host if host.free < FULL_BELOW_BYTES <= own.free else own
+        if host.free < FULL_BELOW_BYTES <= own.free:
+            return host
+        return OwnDiskSpace(own.total, own.free)
 
     async def written_bytes(self) -> int:
         """For a fork, this includes what its ancestors wrote."""
@@ -260,6 +264,7 @@ class OciSandbox(ShellSandbox):
 
         async def start_one() -> None:
             forks.append(fork := await self.start(self.folder.parent, record))
+            fork.known_users = self.known_users
             fork._take_up(record.inherited_bytes)
 
         try:
@@ -333,4 +338,4 @@ class _RuntimeShell(PipeStream):
 
     async def aclose(self) -> None:
         await super().aclose()
-        programs.reap_later(self._process)
+        pipes.reap_later(self._process)

@@ -1,8 +1,6 @@
 # Process 1 of a sandbox. Nothing inside can signal it, and it reaps orphans whenever it waits.
 # Each line on stdin names a pair of pipes to start a channel on.
-exec 2>/dev/null
-[ -s /etc/hosts ] || echo '127.0.0.1 localhost' >/etc/hosts
-[ ! -f /dev/.taskbay/resolv.conf ] || { rm -f /etc/resolv.conf; cp /dev/.taskbay/resolv.conf /etc; }
+exec >/dev/null 2>&1
 while :; do
     # The shell frees this loop by killing its parent. As a background job it would ignore SIGINT.
     (

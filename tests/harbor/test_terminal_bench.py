@@ -122,3 +122,10 @@ def test_the_parsers_rules(parser, output, reward):
 @given(st.sampled_from(list(PARSERS)), st.text())
 def test_no_output_passes_with_a_failed_test_last(parser, text):
     assert read_output(parser, f"{text}\n{SUMMARY}FAILED t.py::a").reward == 0
+
+
+async def test_a_secret_of_another_name_gets_a_warning(root):
+    async with serve(write_old_task(root, {"tests_hidden/test_more.py": ""})) as bay:
+        card = (await bay.get_task("task")).model_dump_json()
+    assert "tests_hidden stays in the build context" in card
+    assert "solution.sh stays" not in card

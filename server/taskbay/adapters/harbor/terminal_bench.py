@@ -21,6 +21,7 @@ from taskbay.sandboxes.files import digest, fingerprint
 
 _TEST_SCRIPT = "run-tests.sh"
 _SECRETS = ("tests", _TEST_SCRIPT, "solution.sh", "solution.yaml", "solution", TASK_YAML)
+_SOUNDS_SECRET = re.compile(r"hidden|solution", re.IGNORECASE)
 _COPY_LAYOUT = 1
 _KEY_NAME = re.compile(r"[CM]-.|Enter|Escape|Tab|Space|BSpace|Up|Down|Left|Right")
 _UNUSED_KEYS = {
@@ -116,6 +117,9 @@ class TerminalBenchFolder(TaskFolder):
             yield f"{TASK_YAML}: run_tests_in_same_shell: the tests get the agent's user, but a new shell"
         if self._shared_tests:
             yield f"a Dockerfile copies {len(self._shared_tests)} of the entries of tests/ into its image"
+        for path in sorted(self.root.iterdir()):
+            if path.name not in _SECRETS and _SOUNDS_SECRET.search(path.name):
+                yield f"{path.name} stays in the build context, so a Dockerfile may show it to the agent"
 
     def in_own_terms(self, message: str) -> str:
         copy = re.escape(str(self._cache / "terminal-bench"))

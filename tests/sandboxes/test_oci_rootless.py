@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -22,6 +23,22 @@ CHOSEN = (
     "or outlive_their_parent and None or killed_servers or dockers_capabilities or someone_elses "
     "or public_network"
 )
+
+
+def opening(folders, home):
+    """Shell lines that make `folders` reachable for every user, in a mount namespace of their own."""
+    views, covers, returns = [], {}, []
+    for number, folder in enumerate(folders):
+        closed = [path for path in [folder, *folder.parents] if not path.stat().st_mode & 0o001]
+        if closed:
+            top, view = home / f"top{number}", home / f"view{number}"
+            top.mkdir(mode=0o755)
+            view.mkdir()
+            views.append(["mount", "-t", "overlay", "-o", f"lowerdir={top}:{folder}", "none", view])
+            covers[closed[-1]] = ["mount", "-t", "tmpfs", "-o", "mode=755", "none", closed[-1]]
+            returns += [["mkdir", "-p", folder], ["mount", "--bind", view, folder]]
+    commands = [*views, *covers.values(), *returns, ["cd", machine.ROOT]]
+    return "".join(f"{shlex.join(map(str, command))} || exit\n" for command in commands)
 
 
 def test_an_ordinary_user_with_subordinate_ids():
@@ -46,8 +63,9 @@ def test_an_ordinary_user_with_subordinate_ids():
             f"--basetemp={home}/t",
             *tests,
         ]
+        script = opening([machine.ROOT, Path(sys.base_prefix).resolve()], home) + AS_NOBODY
         run = subprocess.run(
-            ["unshare", "--mount", "sh", "-c", AS_NOBODY, "sh", *pytest],
+            ["unshare", "--mount", "sh", "-c", script, "sh", *pytest],
             cwd=machine.ROOT,
             env={"PATH": os.environ["PATH"], "HOME": str(home), "ROOTS_IMAGE": str(home / "image")},
             capture_output=True,

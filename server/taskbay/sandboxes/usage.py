@@ -24,13 +24,16 @@ def disk_space(path: str | Path) -> DiskSpace:
 def bytes_changed(root: Path, since_ns: int) -> int:
     """The room that the files changed since then take. Unlike `os.walk`, it copes with any depth."""
     total = 0
+    linked: set[int] = set()  # Package managers link one file into many places.
     paths = [str(root)]
     while paths:
         path = paths.pop()
         with suppress(OSError):
             status = os.lstat(path)
             if status.st_ctime_ns > since_ns:
-                total += max(status.st_blocks * 512, FILE_BYTES)
+                total += 0 if status.st_ino in linked else max(status.st_blocks * 512, FILE_BYTES)
+                if status.st_nlink > 1:
+                    linked.add(status.st_ino)
             if not os.path.islink(path):
                 paths += [entry.path for entry in os.scandir(path)]
     return total

@@ -138,7 +138,7 @@ class Launch:
             "PidsLimit": spec.max_processes,
             **_restrictions(spec, has_shell=not container.metadata.is_service),
         }
-        if spec.disk_mb is not None and self._tries_quota:
+        if spec.disk_mb and self._tries_quota:
             host["StorageOpt"] = {"size": str(max(spec.disk_mb * 2**20, MIN_QUOTA_BYTES))}
         config = {
             "Image": image.id,

@@ -663,7 +663,8 @@ class Bay:
         entry = await self.catalog.find(ref)
         with exits_as_errors():
             common = entry.taskset.common
-            return ServedTask(await entry.completed(), entry.adapter, common.controls, common.disk_mb)
+            found = await entry.completed()
+            return ServedTask(found, entry.adapter, common.controls, common.disk_mb, common.fields)
 
     async def _public_files(self, view: EpisodeView) -> list[str]:
         return [] if view.reference else await self.episodes.store.public_file_names(view.episode)

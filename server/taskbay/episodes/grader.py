@@ -4,9 +4,9 @@ import asyncio
 import logging
 import math
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import anyio
@@ -61,7 +61,8 @@ class ServedTask:
     adapter: Adapter[Any]
     uses_controls: bool
     disk_mb: int | None = None
-    """The task set's option."""
+    """The task set's option, as is `fields`."""
+    fields: Mapping[str, str] = field(default_factory=dict)
 
     async def grader_digest(self, provider: Provider) -> str:
         """Stands for all that decides a reward besides the submission."""
@@ -75,7 +76,7 @@ class ServedTask:
             parts.append("no controls")
         if self.disk_mb is not None:
             parts.append(f"{self.disk_mb} MB")
-        return digest(*parts)
+        return digest(*parts, *sorted(self.fields.items()))
 
 
 class Grader:

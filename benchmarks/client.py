@@ -5,7 +5,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -80,6 +81,18 @@ def serve(home: Path, *arguments: str | Path) -> StdioClient:
     return StdioClient(TASKBAY, "serve", *arguments, env=environment(home), quiet=True)
 
 
+@contextmanager
+def listening(home: Path, *command: str | Path) -> Iterator[dict[str, str]]:
+    """An HTTP server's `url` and `token`."""
+    env = environment(home)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env) as process:
+        try:
+            assert process.stdout
+            yield json.loads(process.stdout.readline())
+        finally:
+            process.terminate()
+
+
 class HttpClient:
     """One kept-alive connection to a server that replies in plain JSON."""
 
@@ -110,6 +123,25 @@ class HttpClient:
         expect(head.startswith(b"http/1.1 200"), head)
         size = int(head.partition(b"content-length:")[2].split()[0])
         return checked(json.loads(await self._reader.readexactly(size)))
+
+    async def fields(self, tool: str, /, **arguments: Any) -> dict[str, Any]:
+        return dict((await self.call(tool, **arguments))["structuredContent"])
+
+    async def settled(self, view: dict[str, Any]) -> dict[str, Any]:
+        """The episode's view once it is neither starting nor being graded."""
+        while view["status"] in ("starting", "grading"):
+            view = await self.fields("get_episode", episode=view["episode"], wait_seconds=40)
+        return view
+
+    async def start_episode(self, task: str) -> str:
+        view = await self.settled(await self.fields("start_episode", task=task))
+        expect(view["status"] == "running", view)
+        return str(view["episode"])
+
+    async def submit(self, episode: str, reward: float, **arguments: Any) -> None:
+        """Fails unless the episode earns `reward`."""
+        view = await self.settled(await self.fields("submit", episode=episode, **arguments))
+        expect(view["reward"] == reward, view)
 
 
 def expect(holds: object, seen: object) -> None:

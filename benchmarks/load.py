@@ -1,5 +1,6 @@
-"""Many episodes through one HTTP server: `python -m benchmarks.load [sql] [docker] [endurance]`.
+"""Many episodes through one HTTP server: `python -m benchmarks.load [LOAD]...`.
 
+The loads are sql, docker, oci, killed and endurance.
 Every other episode is solved wrongly. A load fails if a reward is wrong or is not in the store.
 """
 
@@ -15,12 +16,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import httpx2
 import psutil
 
-from benchmarks.client import TASKBAY, HttpClient, environment, expect
+from benchmarks import traces
+from benchmarks.client import TASKBAY, HttpClient, environment, expect, listening
 from benchmarks.measure import p95
 from benchmarks.sources import DATABASES, questions, trivial_task
 from tests.support import faults, machine
@@ -28,6 +29,7 @@ from tests.support import faults, machine
 Figures = dict[str, float]
 Pause = Callable[[], Awaitable[object]]
 _SQL_TASKS = 10
+_CLEARING_SECONDS = 60
 
 
 @dataclass
@@ -75,23 +77,13 @@ async def serving(home: Path, *arguments: str | Path) -> AsyncIterator[Server]:
     expect(stored == server.rewards, server.rewards.items() ^ stored.items())
 
 
-async def settled(client: HttpClient, tool: str, **arguments: Any) -> dict[str, Any]:
-    view = (await client.call(tool, **arguments))["structuredContent"]
-    while view["status"] in ("starting", "grading"):
-        view = (await client.call("get_episode", episode=view["episode"], wait_seconds=40))[
-            "structuredContent"
-        ]
-    return dict(view)
-
-
 async def play(
     server: Server, client: HttpClient, number: int, task: str | None, pause: Pause | None
 ) -> None:
     """With no `task`, one of the SQL tasks."""
     person, reward = number % _SQL_TASKS * len(DATABASES), number % 2
-    view = await settled(client, "start_episode", task=task or str(person))
-    expect(view["status"] == "running", view)
-    episode, answer = view["episode"], f"SELECT name FROM people WHERE id = {person + 1 - reward} -- {number}"
+    episode = await client.start_episode(task or str(person))
+    answer = f"SELECT name FROM people WHERE id = {person + 1 - reward} -- {number}"
     if pause:
         await pause()
     if task:
@@ -100,18 +92,20 @@ async def play(
     else:
         result = await client.call("run_sql", episode=episode, sql=f"SELECT 'mark{number}.' AS mark")
     expect(f"mark{number}." in result["content"][0]["text"], result)
-    view = await settled(client, "submit", episode=episode, answer=answer)
-    expect(view["reward"] == reward, view)
+    await client.submit(episode, reward, answer=answer)
     server.rewards[episode] = reward
 
 
-async def at_once(server: Server, count: int, task: str | None) -> Figures:
+async def at_once(
+    server: Server, count: int, task: str | None, when_running: Callable[[], object] = lambda: None
+) -> Figures:
     """Each episode has a connection of its own, and none begins its work until all are running."""
     all_running, started, usage = asyncio.Barrier(count), time.perf_counter(), []
 
     async def pause() -> None:
         if await all_running.wait() == count - 1:
             usage.extend(server.usage())
+            when_running()
 
     async def connect_and_play(number: int) -> None:
         async with HttpClient(server.url, server.token) as client:
@@ -150,6 +144,60 @@ async def docker(scratch: Path, count: int = 128) -> Figures:
     return figures
 
 
+class _OciLoad:
+    """A server's arguments, and the traces of its sandboxes."""
+
+    def __init__(self, scratch: Path, count: int) -> None:
+        self.home = scratch / "home"
+        self.arguments = trivial_task(scratch), "--sandbox=oci", "-onetwork=none", f"--max-sandboxes={count}"
+        self._count = count
+        self._handles: set[str] = set()
+
+    def note_sandboxes(self) -> None:
+        self._handles = faults.folders(self.home)
+        expect(len(self._handles) == self._count, f"{len(self._handles)} sandboxes open")
+
+    def traces(self) -> dict[str, int]:
+        return traces.count(self.home, self._handles)
+
+
+async def oci(scratch: Path, count: int = 512) -> Figures:
+    load = _OciLoad(scratch, count)
+    async with serving(load.home, *load.arguments) as server:
+        figures = await at_once(server, count, "trivial", load.note_sandboxes)
+        left = load.traces()
+        expect(not any(left.values()), left)
+    return figures
+
+
+async def killed(scratch: Path, count: int = 512) -> Figures:
+    """A SIGKILL once all are open and the first has its reward, while the others work or are graded."""
+    load = _OciLoad(scratch, count)
+    command = [TASKBAY, "serve", *load.arguments, "--http=0", "--json", "--log-level=warning"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment(load.home)) as process:
+        try:
+            assert process.stdout
+            server = Server(**json.loads(process.stdout.readline()), process=psutil.Process(process.pid))
+            playing = asyncio.create_task(at_once(server, count, "trivial", load.note_sandboxes))
+            while not server.rewards and not playing.done():
+                await asyncio.sleep(0.01)
+            if playing.done():
+                playing.result()
+            playing.cancel()
+        finally:
+            process.kill()
+    await asyncio.gather(playing, return_exceptions=True)
+    before, started = load.traces(), time.perf_counter()
+    with listening(load.home, *command):
+        while faults.folders(load.home) and time.perf_counter() < started + _CLEARING_SECONDS:
+            await asyncio.sleep(0.2)
+        seconds, left = time.perf_counter() - started, load.traces()
+    expect(all(before.values()), f"a kind of trace was never seen: {before}")
+    expect(not any(left.values()), left)
+    figures: Figures = {f"{kind} at the kill": number for kind, number in before.items()}
+    return figures | {"seconds to clear them": seconds}
+
+
 async def endurance(scratch: Path, count: int = 10_000) -> Figures:
     figures: Figures = {"episodes": count}
     async with (
@@ -165,7 +213,7 @@ async def endurance(scratch: Path, count: int = 10_000) -> Figures:
 
 
 def main() -> None:
-    loads = {load.__name__: load for load in (sql, docker, endurance)}
+    loads = {load.__name__: load for load in (sql, docker, oci, killed, endurance)}
     if not loads.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
     process = psutil.Process()

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Samples = Sequence[float]
+is_smoke = False
+"""Whether to take one round only, whose figures mean nothing."""
 
 
 def p95(samples: Samples) -> float:
@@ -34,7 +36,7 @@ def interleave(
         for _ in range(warm_up):
             side()
     samples: list[list[float]] = [[] for _ in sides]
-    for round in range(rounds):
+    for round in range(1 if is_smoke else rounds):
         gc.collect(0)
         for turn in range(len(sides)):
             index = (round + turn) % len(sides)

@@ -4,13 +4,13 @@ import json
 import random
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from itertools import accumulate, product
 from pathlib import Path
 
 import anyio
 
-from benchmarks.client import StdioClient, serve
+from benchmarks.client import TASKBAY, StdioClient, listening, serve
 from taskbay.sandboxes.base import Tenant
 from taskbay.sandboxes.providers import make_provider
 from tests.support import machine
@@ -48,6 +48,16 @@ def docker_server(home: Path, *arguments: str | Path) -> Iterator[StdioClient]:
             yield client
     finally:
         anyio.run(_remove_snapshots, home)
+
+
+def oci_server(home: Path, *arguments: str | Path) -> StdioClient:
+    """It takes its images from the Docker engine, and keeps them in `home`."""
+    return serve(home, *arguments, "--sandbox=oci", "-o", "network=none")
+
+
+def http_server(home: Path, task: Path, sandbox: str) -> AbstractContextManager[dict[str, str]]:
+    options = f"--sandbox={sandbox}", "-o", "network=none", "--http=0", "--json"
+    return listening(home, TASKBAY, "serve", task, *options)
 
 
 async def _remove_snapshots(home: Path) -> None:

@@ -1,16 +1,14 @@
 """Many HTTP clients at once, each with an episode of its own."""
 
 import asyncio
-import json
-import subprocess
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from contextlib import AsyncExitStack
 from itertools import count
 from pathlib import Path
 
 from benchmarks import sources
-from benchmarks.client import EMPTY_SERVER, TASKBAY, HttpClient, environment
+from benchmarks.client import EMPTY_SERVER, TASKBAY, HttpClient, listening
 from benchmarks.measure import Row, interleave
 
 CLIENTS = 32
@@ -30,25 +28,14 @@ def run(scratch: Path) -> Iterator[Row]:
         return lambda: client.call("nothing")
 
     with (
-        _listening(scratch, TASKBAY, "serve", source, "--http=0", "--json") as server,
-        _listening(scratch, *EMPTY_SERVER, "--http") as empty,
+        listening(scratch / "home", TASKBAY, "serve", source, "--http=0", "--json") as server,
+        listening(scratch / "home", *EMPTY_SERVER, "--http") as empty,
     ):
         ours, theirs = interleave(
             lambda: asyncio.run(_rate(server, querying)), lambda: asyncio.run(_rate(empty, idling)), rounds=7
         )
     work = f"{CLIENTS} HTTP clients calling `run_sql`"
     yield Row(work, ours, "a no-op tool, JSON replies", theirs, "calls/s", at_least=0.5)
-
-
-@contextmanager
-def _listening(scratch: Path, *command: str | Path) -> Iterator[dict[str, str]]:
-    env = environment(scratch / "home")
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env) as process:
-        try:
-            assert process.stdout
-            yield json.loads(process.stdout.readline())
-        finally:
-            process.terminate()
 
 
 async def _rate(server: dict[str, str], prepare: Callable[[HttpClient], Awaitable[Call]]) -> float:

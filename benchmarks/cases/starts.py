@@ -15,7 +15,7 @@ _REFILL_SECONDS = 0.6
 
 def run(scratch: Path) -> Iterator[Row]:
     image, api = swe_images.image(TASK), machine.engine().api
-    arguments = scratch / "home", machine.shared("swe/runnable.jsonl"), f"--image={TASK}={image}"
+    arguments = machine.shared("swe/runnable.jsonl"), f"--image={TASK}={image}"
 
     def bare() -> float:
         started, offline = time.perf_counter(), api.create_host_config(network_mode="none")
@@ -24,7 +24,11 @@ def run(scratch: Path) -> Iterator[Row]:
         api.remove_container(container, force=True)
         return milliseconds
 
-    with sources.docker_server(*arguments) as cold, sources.docker_server(*arguments, "--warm=1") as warm:
+    with (
+        sources.docker_server(scratch / "docker", *arguments) as cold,
+        sources.docker_server(scratch / "docker", *arguments, "--warm=1") as warm,
+        sources.oci_server(scratch / "oci", *arguments) as oci,
+    ):
 
         def from_pool() -> float:
             milliseconds = _start(warm)
@@ -32,10 +36,13 @@ def run(scratch: Path) -> Iterator[Row]:
             return milliseconds
 
         first = [_start(cold)]
-        later, pooled, floor = interleave(lambda: _start(cold), from_pool, bare, rounds=20)
-    yield Row("later episodes of a SWE task", later, "its first, with set-up", first)
+        later, pooled, on_oci, floor = interleave(
+            lambda: _start(cold), from_pool, lambda: _start(oci), bare, rounds=12
+        )
+    yield Row("later episodes of a SWE task in Docker", later, "its first, with set-up", first)
     yield Row("the same", later, "a bare container's start", floor, at_most=1.5)
     yield Row("the same, with `--warm 1`", pooled, "a bare container's start", floor, at_most=0.1)
+    yield Row("the same on `oci`, with no pool", on_oci, "a bare container's start", floor, at_most=0.25)
 
 
 def _start(client: StdioClient) -> float:

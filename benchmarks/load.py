@@ -171,14 +171,18 @@ async def oci(scratch: Path, count: int = 512) -> Figures:
 
 
 async def killed(scratch: Path, count: int = 512) -> Figures:
-    """A SIGKILL once all are open and the first has its reward, while the others work or are graded."""
+    """A SIGKILL at the first reward. Half the episodes are idle then, and the others work or are graded."""
     load = _OciLoad(scratch, count)
     command = [TASKBAY, "serve", *load.arguments, "--http=0", "--json", "--log-level=warning"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment(load.home)) as process:
         try:
             assert process.stdout
             server = Server(**json.loads(process.stdout.readline()), process=psutil.Process(process.pid))
-            playing = asyncio.create_task(at_once(server, count, "trivial", load.note_sandboxes))
+            idle = count // 2
+            async with HttpClient(server.url, server.token) as client:
+                for _ in range(idle):
+                    await client.start_episode("trivial")
+            playing = asyncio.create_task(at_once(server, count - idle, "trivial", load.note_sandboxes))
             while not server.rewards and not playing.done():
                 await asyncio.sleep(0.01)
             if playing.done():

@@ -4,12 +4,13 @@
 # image exports, hence the prefix.
 
 exec 2>/dev/null 3<&0
-unset tb_mark tb_draft
+unset tb_mark tb_draft tb_cat
 trap '[ -z "$tb_draft" ] || rm -f "$tb_draft"; exit' PIPE
 
 # The image's PATH may start with a folder that a less privileged user can write to.
 tb_path=$PATH
-PATH=/usr/bin:/bin:/usr/sbin:/sbin:$PATH
+tb_safe_path=/usr/bin:/bin:/usr/sbin:/sbin:$PATH
+PATH=$tb_safe_path
 tb_bash=$(command -v bash)
 tb_sh=$(command -v sh)
 tb_setsid=$(command -v setsid)
@@ -40,7 +41,8 @@ tb_initialize() {
 tb_enter() {
     tb_shell=$tb_bash
     [ -x "$tb_shell" ] || tb_shell=$tb_sh
-    command -v "$tb_setsid" >/dev/null || tb_setsid=
+    tb_detach=$tb_setsid
+    command -v "$tb_detach" >/dev/null || tb_detach=
     [ -d "$2" ] || mkdir -p "$2"
     cd "$3" || return
     export TASKBAY_JOB="$1" PATH="$tb_path"
@@ -48,48 +50,80 @@ tb_enter() {
     [ $# -eq 0 ] || export "$@"
 }
 
-# COMMAND, then as tb_enter. It runs in the foreground, as a background job would ignore SIGINT.
+# COMMAND, then as tb_enter. Each command has a pipe of its own, so that what it leaves running cannot
+# write into a later reply. It runs in the foreground, as a background job would ignore SIGINT.
 tb_run() {
-    {
-        exec 2>&1 </dev/null 3<&-
-        tb_command=$1
-        shift
-        tb_enter "$@" && tb_launch
-        tb_say exit $?
-    } | tb_relay
+    # A pipeline costs two more subshells. Variables need one in any case, as they must not stay set.
+    if [ $# -eq 4 ] && tb_open_pipe; then
+        tb_start_relay
+        tb_job "$@" >&5 2>&1 </dev/null 3<&- 4<&- 5>&-
+        exec 5>&-
+        PATH=$tb_safe_path
+        unset TASKBAY_JOB
+        cd /
+        tb_finish_relay
+    else
+        { exec 2>&1 </dev/null 3<&- 4<&-; tb_job "$@"; } |
+            { exec 4<&0; tb_start_relay; tb_finish_relay; tb_say end; }
+    fi
+    exec 4<&-
+}
+
+# Opens a pipe from 5 to 4 with no fork. In dash and busybox a here-document is one, and Linux can reopen it.
+tb_open_pipe() {
+    command exec 4<<END
+END
+    [ -p /proc/self/fd/4 ] && command exec 5>/proc/self/fd/4
+}
+
+# As tb_run.
+tb_job() {
+    tb_command=$1
+    shift
+    tb_enter "$@" && tb_launch
+    tb_say exit $?
 }
 
 tb_launch() {
     # Linux takes no argument over 128 KB, and a character may be four bytes.
     if [ ${#tb_command} -lt 32000 ]; then
-        ${tb_setsid:+"$tb_setsid"} "$tb_shell" -c -- "$tb_command" "${tb_shell##*/}"
+        ${tb_detach:+"$tb_detach"} "$tb_shell" -c -- "$tb_command" "${tb_shell##*/}"
     else
-        printf %s "$tb_command" | ${tb_setsid:+"$tb_setsid"} "$tb_shell" -c 'eval "$(command -p cat)"'
+        printf %s "$tb_command" | ${tb_detach:+"$tb_detach"} "$tb_shell" -c 'eval "$(command -p cat)"'
     fi
 }
 
-# Each command has a pipe of its own, so that what it leaves running cannot write into a later reply.
-tb_relay() {
-    exec 4<&0
-    cat <&4 3<&- &
+# Passes on what comes from 4, and listens for the server's order meanwhile.
+tb_start_relay() {
+    cat <&4 3<&- 5>&- &
     tb_cat=$!
     tb_obey &
     tb_watcher=$!
+}
+
+tb_finish_relay() {
     # Processes that still hold the pipe would die of SIGPIPE with no reader.
-    wait $tb_cat || { cat <&4 >/dev/null 3<&- & }
+    # The reader is made an orphan, so that stopping a later command spares it.
+    wait $tb_cat || (cat <&4 >/dev/null 3<&- &)
     kill -9 $tb_watcher
     wait $tb_watcher
-    tb_say end
+    unset tb_cat
 }
 
 # An empty line lets go of the pipe. Any other, or the loss of the server, stops the command.
 tb_obey() {
+    exec >&2 5>&-
     if read -r tb_order <&3 && [ -z "$tb_order" ]; then
         kill -9 $tb_cat
-    else
-        kill -STOP $tb_cat
-        tb_kill_families $$
+        return
     fi
+    # The cat dies last, as the channel waits for it before it kills us.
+    kill -STOP $tb_cat
+    tb_kill_families $$
+    kill -9 $tb_cat
+    # The command may have frozen the channel, or left no room in the pipe for its exit code.
+    kill -CONT $$
+    exec cat <&4 3<&-
 }
 
 # COMMAND, then as tb_enter. The program takes over the channel.
@@ -128,7 +162,7 @@ tb_list_processes() {
     done
 }
 
-# PID... Kills these, their descendants and the sessions that they lead, but not this shell.
+# PID... Kills these, their descendants and the sessions that they lead, but not this shell or its relay.
 tb_kill_families() {
     tb_list_processes
     tb_doomed=" $* "
@@ -146,7 +180,7 @@ tb_kill_families() {
     done
     for tb_pid in $tb_doomed; do
         # A whole group dies at once, which a fork bomb cannot outrun.
-        case $tb_pid in 1 | $$ | "$tb_self") ;; *) kill -9 "-$tb_pid" "$tb_pid" ;; esac
+        case $tb_pid in 1 | $$ | "$tb_self" | "$tb_cat") ;; *) kill -9 "-$tb_pid" "$tb_pid" ;; esac
     done
 }
 

@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -24,6 +24,7 @@ from taskbay.adapters.base import (
     NoSolutionError,
     Options,
 )
+from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.catalog import files, predictions, search, tables
 from taskbay.catalog.config import CommonOptions, home_folder, load_config
 from taskbay.catalog.files import Workspaces
@@ -253,6 +254,12 @@ class Bay:
 
     async def trim_images(self, max_bytes: int) -> None:
         await self.provider.trim_cache(max_bytes)
+
+    def host_variable_obstacle(self, names: Collection[str]) -> str:
+        """One message for all the tasks that lack any of these variables of the host's."""
+        options = [source.options for source in self.sources.values()]
+        allowed = {name for each in options for name in getattr(each, "allow_env", ())}
+        return host_variable_obstacle(names, allowed)
 
     async def task_ref(self, task: str) -> str:
         """The full ref of the task that an id, alias or ref names."""

@@ -156,7 +156,7 @@ async def test_a_source_that_breaks_while_served_stops_no_other(tmp_path, monkey
 
 async def test_the_format_is_detected_again_only_when_the_source_has_changed(tmp_path, monkeypatch):
     source, detect, detected = write_toy(tmp_path, {"ask": "before"}), registry.detect, []
-    monkeypatch.setattr(registry, "detect", lambda path: detected.append(path) or detect(path))
+    monkeypatch.setattr(registry, "detect", lambda path, *more: detected.append(path) or detect(path, *more))
     for _ in range(2):
         async with Bay.open(source) as bay:
             assert (await bay.get_task("t0")).format == "toy"

@@ -23,7 +23,7 @@ async def test_collecting_gets_a_second_try(error):
     sandbox.download.side_effect = [error, b"work"]
     sandbox.read.side_effect = [error, Mock(data=b"input")]
     assert await download_work(sandbox, ".") == b"work"
-    assert (await _Fuzzing(sandbox).collect(None)).files == {"input.bin": b"input"}
+    assert (await _Fuzzing(sandbox, Mock()).collect(None)).files == {"input.bin": b"input"}
 
 
 async def test_a_download_that_fails_twice_may_be_the_agents_doing():

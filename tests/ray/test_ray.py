@@ -34,7 +34,7 @@ def test_on_a_cluster(base_image):
     from tests.ray.cluster import run_confined
 
     checks = sorted(Path(__file__).with_name("inside").glob("check_*.py"))
-    options = ["-q", "-p", "no:cacheprovider", "--durations=5", "--timeout=900"]
+    options = ["-q", "-p", "no:cacheprovider", "-p", "no:huggingface_hub", "--durations=5", "--timeout=900"]
     inner = run_confined("-m", "pytest", *options, *checks, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     print(inner.stdout.decode())
     assert inner.returncode == 0

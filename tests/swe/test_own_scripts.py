@@ -69,13 +69,19 @@ def test_published_rows_have_their_own_image_script_and_parser(published):
 def test_older_rows_get_the_commands_of_their_published_scripts(published):
     rows = [row for row in published if "image_assets" not in row]
     assert len(rows) == 281
+    left_to_swebench_4 = 0
     for row in rows:
         record = read_record(row | OWN_COLUMNS)
-        found = record.instance.suite()
         assert record.image == row["image"]
+        if obstacle := record.instance.setup_obstacle():
+            assert "pip install 'swebench<5'" in obstacle
+            left_to_swebench_4 += 1
+            continue
+        found = record.instance.suite()
         command = found.command.removeprefix("set -x\n").partition(" --junitxml")[0]
         for line in "\n".join([found.prelude, found.install, command]).split("\n"):
             assert line.strip() in row["eval_script"], row["instance_id"]
+    assert left_to_swebench_4 <= 46
 
 
 @pytest.mark.parametrize("column", ["image", "docker_image", "image_name"])

@@ -9,7 +9,6 @@ from typing import Annotated
 from rich.filesize import decimal
 from typer import Option
 
-from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.bay import Bay
 from taskbay.catalog.config import home_folder
 from taskbay.catalog.needs import Needs
@@ -113,11 +112,10 @@ def _unloaded(bay: Bay) -> list[str]:
 def _obstacles(bay: Bay, examined: dict[str, Needs]) -> list[str]:
     """Tasks that lack the host's variables share one line, whichever each of them names."""
     variables = {name for needs in examined.values() for name in needs.host_variables}
-    allowed = {name for source in bay.sources.values() for name in getattr(source.options, "allow_env", ())}
     counts: Counter[str] = Counter()
     for needs in examined.values():
         if needs.host_variables:
-            counts[host_variable_obstacle(variables, allowed)] += 1
+            counts[bay.host_variable_obstacle(variables)] += 1
         elif needs.obstacle:
             counts[needs.obstacle] += 1
     return [f"{count} cannot run: {obstacle}" for obstacle, count in counts.most_common()]

@@ -142,7 +142,7 @@ class Prefetcher:
             if isinstance(image, Build):
                 if repr(image) not in self._prepared:
                     missing.append(repr(image))
-            elif not await self._bay.provider.has_image(image):
+            elif not await self._bay.has_image(image):
                 missing.append(image)
         if self._prepared.intersection(missing):
             self._ahead = 0  # What was fetched has been evicted, so there is no room to fetch ahead.
@@ -198,6 +198,4 @@ def _label(image: str | Build) -> str:
 
 
 async def _is_present(bay: Bay, image: str | Build) -> bool:
-    with suppress(InfraError):
-        return isinstance(image, str) and await bay.provider.has_image(image)
-    return False
+    return isinstance(image, str) and await bay.has_image(image)

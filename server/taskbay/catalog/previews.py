@@ -61,12 +61,12 @@ def _document(suffix: str, data: bytes) -> str:
 
 def _csv(data: bytes) -> str | None:
     text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
+    if any(len(line) > _LONGEST_ROW for line in text.split("\n", CSV_ROWS)[:CSV_ROWS]):
+        return None
     delimiter = ","
     with contextlib.suppress(csv.Error):
         delimiter = csv.Sniffer().sniff(text[:2048], ",;\t|").delimiter
     lines = list(documents.table(csv.reader(io.StringIO(text), delimiter=delimiter), CSV_ROWS))
-    if any(len(line) > _LONGEST_ROW for line in lines):
-        return None
     if lines and lines[-1].startswith("["):
         lines.append("[to read the file as plain text, give an offset in bytes]")
     return "".join(f"{line}\n" for line in lines)

@@ -46,6 +46,15 @@ async def test_the_reference_earns_1_and_a_planted_reward_earns_0(root):
     assert (forged.reward, forged.reason) == (0, None)
 
 
+async def test_the_tests_folder_is_emptied_of_a_lone_hidden_file_or_broken_link(root):
+    write_task(root, {"tests/test.sh": rewarding('[ "$(ls -A /tests)" = test.sh ]')})
+    plants = ("mkdir /tests; touch /tests/..x", "mkdir /tests; ln -s gone /tests/x", "ln -s gone /tests")
+    async with serve(root) as bay:
+        for plant in plants:
+            view = await play(bay, plant)
+            assert (view.reward, view.reason) == (1, None)
+
+
 @pytest.mark.parametrize(
     "forger",
     [

@@ -2,7 +2,7 @@
 
 import codecs
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from taskbay.grading.faults import GradingError
@@ -13,6 +13,18 @@ ROOT = "root"
 SCRIPT_SECONDS = 120
 _CLEAR = Path(__file__).with_name("clear.sh").read_text()
 LIST_ORPHANS = Path(__file__).with_name("orphans.sh").read_text()
+# KNOWN FOLDER... Lists the orphans, and clears the folders if each of those is known.
+_CLEAR_IF_QUIET = f"""known=$1
+shift
+list_orphans() {{
+{LIST_ORPHANS}}}
+orphans=$(list_orphans)
+echo "$orphans"
+for orphan in $orphans; do
+    case " $known " in *" ${{orphan#orphan:}} "*) ;; *) exit ;; esac
+done
+{_CLEAR}[ $? -ne 0 ] || echo folders:cleared
+"""
 
 
 def with_arguments(script: str, arguments: Sequence[str]) -> str:
@@ -39,6 +51,12 @@ async def run_chore(sandbox: Sandbox, script: str, *arguments: str, failure: str
 
 async def clear(sandbox: Sandbox, *folders: str) -> None:
     await run_chore(sandbox, _CLEAR, *folders, failure=f"{' and '.join(folders)} cannot be emptied")
+
+
+async def clear_if_quiet(sandbox: Sandbox, known: Collection[str], *folders: str) -> tuple[set[str], bool]:
+    """The orphans, and whether the folders were emptied, which is tried only if all those are `known`."""
+    result = await try_twice(lambda: run_as_root(sandbox, _CLEAR_IF_QUIET, " ".join(known), *folders))
+    return set(reported(result, "orphan")), "cleared" in reported(result, "folders")
 
 
 async def upload(sandbox: Sandbox, archive: bytes, folder: str) -> None:

@@ -83,6 +83,7 @@ class Verifier:
         command = f"bash /tests/{self.script_name}"
         options = {"user": self.user, "env": self.env, "max_output": _MAX_PARSED_BYTES}
         try:
+            await shell.clear(self.sandbox, *self._folders)
             await self._install()
             started = anyio.current_time()
             result = await run_in_time(
@@ -101,7 +102,7 @@ class Verifier:
     async def _run_tests(self) -> Run:
         """What the agent left running may be under test, so it stays unless it writes rewards."""
         note, guard = None, []
-        before = set(reported(await run_as_root(self.sandbox, LIST_ORPHANS), "orphan"))
+        before, is_cleared = await shell.clear_if_quiet(self.sandbox, self.own_processes, *self._folders)
         has_leftovers = self.is_shared and bool(before.difference(self.own_processes))
         if has_leftovers:
             if await anyio.to_thread.run_sync(can_write_through_links, self.tests, self.script_name):
@@ -109,6 +110,8 @@ class Verifier:
             if await self._takes_bait(tenths=2 if guard else 10):
                 await self.sandbox.kill_processes()
                 note = "a background process was writing the reward file, so all were ended before grading"
+        if has_leftovers or not is_cleared:
+            await shell.clear(self.sandbox, *self._folders)
         mentions_json = await self._install()
 
         started, command = anyio.current_time(), shell.with_arguments(_VERIFY, guard)
@@ -129,10 +132,13 @@ class Verifier:
             return Run(0, reason, Fault.NO_VERDICT, {**run.info, "metrics": {}})
         return run
 
+    @property
+    def _folders(self) -> list[str]:
+        """Those that are emptied of whatever was planted."""
+        return [LOGS, "/tests"] if self.tests else [LOGS]
+
     async def _install(self) -> bool:
-        """Puts the tests in place of whatever was planted, and says whether they mention reward.json."""
-        folders = [LOGS, "/tests"] if self.tests else [LOGS]
-        await shell.clear(self.sandbox, *folders)
+        """Puts the tests in place, and says whether they mention reward.json."""
         try:
             for archive in self.tests:
                 await shell.upload(self.sandbox, archive, "/tests")

@@ -17,6 +17,7 @@ def _byte_table(default: int, values: dict[str, int]) -> bytes:
 # Costs are in tenths of a token. A digit, a sign or a byte past ASCII may be a whole token, and
 # JSON writes a control character as six characters, or as two.
 _CONTROLS = "".join(map(chr, range(32)))
+_CONTROL_BYTES = _CONTROLS.encode()
 _BYTE_COSTS = _byte_table(
     10, {_CONTROLS: 60, "\n\r\t": 20, " ": 1, string.ascii_lowercase: 1, string.ascii_uppercase: 3}
 )
@@ -43,6 +44,9 @@ def estimate(text: str | bytes) -> int:
 def fits(text: str | bytes, most: int = MAX_TOKENS) -> bool:
     """As comparing `estimate` with `most`, but at once for a text that is very short or very long."""
     if len(text) * 6 <= most:
+        return True
+    # Only a control character costs more than 2.3 tokens, and JSON has none.
+    if isinstance(text, bytes) and len(text) * 2.3 <= most and text.translate(None, _CONTROL_BYTES) == text:
         return True
     return len(text) * MAX_TOKENS <= most * MAX_BYTES and estimate(text) <= most
 

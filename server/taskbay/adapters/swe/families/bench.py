@@ -107,7 +107,7 @@ class Bench(BenchLike):
 
     @model_validator(mode="before")
     @classmethod
-    def _excuse(cls, row: dict[str, Any]) -> dict[str, Any]:
+    def _default_unused_fields(cls, row: dict[str, Any]) -> dict[str, Any]:
         """A script needs neither of these."""
         return {"version": "", "test_patch": "", **row} if row.get("eval_script") else row
 

@@ -167,6 +167,8 @@ async def test_engine_over_tls_stops_and_comes_back(
     for name, value in settings.items():
         monkeypatch.setenv(f"DOCKER_{name}", value)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # Else a recent ping would have the clean-up take the stopped engine for a working one.
+    monkeypatch.setattr("taskbay.sandboxes.docker.provider.PING_VALID_SECONDS", 0)
     remote, spec, content = (
         open_provider("docker"),
         SandboxSpec(image=busybox_image),

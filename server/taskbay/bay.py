@@ -63,7 +63,7 @@ from taskbay.model import (
     printable,
     suggest,
 )
-from taskbay.sandboxes.base import Progress, Provider, SandboxSpec, Tenant
+from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec, Tenant
 from taskbay.sandboxes.lease import Lease
 from taskbay.sandboxes.providers import local_providers, make_provider
 
@@ -621,6 +621,13 @@ class Bay:
         """As `view_episode`, at once, if the episode is open on this server."""
         live = self.episodes.live.get(episode)
         return live.view if live else None
+
+    def episode_sandbox(self, episode: str) -> Sandbox:
+        """Where a running episode's agent works. What is done in it directly is recorded as no step."""
+        live = self.episodes.live.get(episode)
+        if live is None or live.sandbox is None:
+            raise InputError(f"episode {episode} is not running in a sandbox of this server's")
+        return live.sandbox
 
     async def list_episodes(
         self,

@@ -40,6 +40,7 @@ from taskbay.model import (
     printable,
     sole_cause,
 )
+from taskbay.sandboxes.base import Sandbox
 from taskbay.sandboxes.lease import LimitedLease
 
 log = logging.getLogger(__name__)
@@ -406,6 +407,10 @@ class Episode:
             reason = _NOT_STORED
         step_count = max(self._calls.count, self._view.step_count)
         return self._view.model_copy(update={"step_count": step_count, "reason": reason})
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        return self._session.sandbox if self._session and self.status == "running" else None
 
     @property
     def _is_unstored(self) -> bool:

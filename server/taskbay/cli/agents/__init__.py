@@ -1,0 +1,1 @@
+"""The options of `taskbay run` that say who plays."""

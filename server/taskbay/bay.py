@@ -465,11 +465,17 @@ class Bay:
         run: str | None = None,
         sample: int | None = None,
         notes: JsonObject | None = None,
+        system_prompt: str | None = None,
     ) -> EpisodeView:
-        """A limit left at None is the task set's, and 0 is none. `run` and `sample` label it for reports."""
+        """A limit left at None is the task set's, and 0 is none. `run` and `sample` label it for reports.
+
+        `system_prompt` takes the place of the task's own, and an empty one removes it.
+        """
         given = {"max_steps": max_steps, "timeout_minutes": timeout_minutes, "auto_submit": auto_submit}
         labels = vars(validated(Labels, {"run": run, "sample": sample}))
         notes = checked_notes(notes or {})
+        if system_prompt is not None:
+            labels["system_prompt"] = printable(system_prompt) or None
         episode = await self.episodes.start(task, validated(Limits, given), notes=notes, **labels)
         return await episode.watch(wait_seconds)
 

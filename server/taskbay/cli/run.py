@@ -19,7 +19,7 @@ from taskbay.runs.reports.transcripts import result_row
 from taskbay.runs.rollouts.run import Run, Slot, open_run
 from taskbay.runs.rollouts.settings import Settings
 
-_LIMITS = {"max_steps", "timeout_minutes", "auto_submit"}
+_LIMITS = {"system_prompt", "max_steps", "timeout_minutes", "auto_submit"}
 _TOKEN_COUNTS = ("prompt_tokens", "completion_tokens")
 _IDLE_PROGRAM = (
     "taskbay: the agent never called a tool. It may lack a key (--agent-env) or a file (--agent-path)."
@@ -28,6 +28,9 @@ _IDLE_PROGRAM = (
 
 @dataclass(frozen=True)
 class RolloutOptions:
+    system_prompt: Annotated[
+        str | None, Option(metavar="TEXT", help="In place of the task's own. An empty one removes it.")
+    ] = None
     temperature: Annotated[float | None, Option(help="Default: the task's, else the endpoint's.")] = None
     top_p: Annotated[float | None, Option(help="Default: the task's, else the endpoint's.")] = None
     max_tokens: Annotated[int | None, Option(help="For each reply.")] = None

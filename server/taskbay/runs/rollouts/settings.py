@@ -20,6 +20,8 @@ _OURS_TO_SET = {"model", "messages", "tools", "n", "stream"}
 class Settings(Limits):
     """None is "not set here". A sampling setting that stays so is left to the endpoint."""
 
+    system_prompt: str | None = None
+    """In place of the task's own."""
     temperature: FiniteFloat | None = Field(default=None, ge=0)
     top_p: FiniteFloat | None = Field(default=None, ge=0, le=1)
     top_k: int | None = None

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import ByteSize, TypeAdapter
 from typer import Argument, Option
@@ -15,6 +15,7 @@ from typer import Argument, Option
 from taskbay.bay import Bay
 from taskbay.model import InputError
 from taskbay.runs.images import trimming
+from taskbay.runs.selection import TEST_SHARE, Choice, choose_tasks
 
 log = logging.getLogger(__name__)
 
@@ -98,17 +99,40 @@ class Selection:
     filter: Annotated[
         list[str] | None, Option(metavar="FACET=VALUE", help="Only tasks with this facet value. Repeatable.")
     ] = None
+    split: Annotated[
+        Literal["train", "test"] | None,
+        Option(metavar="train|test", help="Only one side of a split that is the same everywhere."),
+    ] = None
+    test_share: Annotated[
+        float | None, Option(metavar="SHARE", help=f"The size of the test split. Default: {TEST_SHARE}.")
+    ] = None
+    skip_solved: Annotated[
+        list[str] | None,
+        Option(metavar="RUN", help="Leave out tasks that every sample of this run solved. Repeatable."),
+    ] = None
+    skip_unsolved: Annotated[
+        list[str] | None,
+        Option(metavar="RUN", help="Leave out tasks on which no sample of it earned anything. Repeatable."),
+    ] = None
+    skip_unsound: Annotated[
+        bool, Option("--skip-unsound", help="Leave out tasks that failed their latest check or audit.")
+    ] = False
+    shuffle: Annotated[int | None, Option(metavar="SEED", help="Take the tasks in a random order.")] = None
+    weight: Annotated[
+        list[str] | None,
+        Option(metavar="TASKSET=N", help="Mix task sets in proportion, until one runs out. Default: 1 each."),
+    ] = None
     limit: Annotated[int | None, Option(min=0, help="Only the first so many.")] = None
 
     async def refs(self, bay: Bay) -> list[str]:
+        given = {name: value for name, value in vars(self).items() if value is not None}
         filters: dict[str, list[str]] = {}
-        for facet, value in pairs(self.filter, "--filter", "FACET=VALUE"):
+        for facet, value in pairs(given.pop("filter", None), "--filter", "FACET=VALUE"):
             filters.setdefault(facet, []).append(value)
-        named = list(dict.fromkeys(bay.indexed_task(ref).ref for ref in self.task or ()))
-        if named and not (self.query or filters):
-            return named[: self.limit]
-        found = [card.ref for card in await bay.all_tasks(self.query, filters=filters)]
-        return [ref for ref in found if not named or ref in named][: self.limit]
+        weights = dict(pairs(given.pop("weight", None), "--weight", "TASKSET=N"))
+        tasks = given.pop("task", ())
+        choice = Choice.parse({**given, "tasks": tasks, "filters": filters, "weights": weights})
+        return await choose_tasks(bay, choice)
 
     async def some_refs(self, bay: Bay) -> list[str]:
         """As `refs`, for commands that would otherwise pass by doing nothing."""

@@ -36,7 +36,7 @@ from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, Tas
 from taskbay.episodes import cleaning, servers
 from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
-from taskbay.episodes.episode import Ending, not_running
+from taskbay.episodes.episode import Ending, Episode, not_running
 from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.manager import Capacity, Episodes, ForkCount, Labels
 from taskbay.episodes.records import Records
@@ -519,6 +519,23 @@ class Bay:
         answer = None if episode.task.needs_sandbox else ""
         return await self._end(episode.id, Ending("submitted", answer), None)
 
+    async def start_reference_episode(self, task: str) -> EpisodeView:
+        """For looking into a task: it has no limits, is no attempt, and no surface shows its work."""
+        limits = Limits(max_steps=0, timeout_minutes=0, auto_submit=False)
+        episode = await self.episodes.start(task, limits, reference=True)
+        return await episode.watch(None)
+
+    async def apply_solution(self, episode: str) -> str | None:
+        """Plays the reference solution in a reference episode, up to its submit. Gives the answer for it."""
+        return await self._running(episode).apply_solution()
+
+    async def apply_submission(self, episode: str, earlier: str) -> bool:
+        """Puts the work that `earlier` handed in into a running episode. False if it was not kept whole."""
+        store = self.episodes.store
+        if not (await store.ownership(earlier)).submitted:
+            return False
+        return await self._running(episode).restore(await store.submission(earlier))
+
     # The verbs that take an episode's id. They work alike on live and on stored episodes.
 
     async def call(self, episode: str, tool: str, /, **arguments: Any) -> str:
@@ -630,10 +647,9 @@ class Bay:
 
     def episode_sandbox(self, episode: str) -> Sandbox:
         """Where a running episode's agent works. What is done in it directly is recorded as no step."""
-        live = self.episodes.live.get(episode)
-        if live is None or live.sandbox is None:
-            raise InputError(f"episode {episode} is not running in a sandbox of this server's")
-        return live.sandbox
+        if sandbox := self._running(episode).sandbox:
+            return sandbox
+        raise InputError(f"episode {episode} has no sandbox")
 
     async def list_episodes(
         self,
@@ -685,6 +701,12 @@ class Bay:
             common = entry.taskset.common
             found = await entry.completed()
             return ServedTask(found, entry.adapter, common.controls, common.disk_mb, common.fields)
+
+    def _running(self, episode: str) -> Episode:
+        live = self.episodes.live.get(episode)
+        if live is None or live.status != "running":
+            raise InputError(f"episode {episode} is not running on this server")
+        return live
 
     async def _public_files(self, view: EpisodeView) -> list[str]:
         return [] if view.reference else await self.episodes.store.public_file_names(view.episode)

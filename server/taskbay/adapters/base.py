@@ -96,6 +96,10 @@ class Session:
         """When a limit ends the episode without `auto_submit`. None scores 0 with no grading."""
         return None
 
+    async def restore(self, submission: Submission) -> bool:
+        """Puts an earlier episode's work in place. False if a submission does not hold it all."""
+        return False
+
     def fork_obstacle(self) -> str | None:
         """Why it cannot be forked as it is now. A fork gets files, but no processes."""
         if self.can_fork or type(self) is Session:

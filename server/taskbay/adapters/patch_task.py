@@ -12,8 +12,9 @@ from typing import Any, Self
 from taskbay.adapters.base import Session
 from taskbay.adapters.export import Files, harbor_environment, write_harbor_task
 from taskbay.adapters.export import own_sources as own_sources
+from taskbay.grading.patches.diffs import applicable
 from taskbay.grading.patches.repository import PATCH, Repository
-from taskbay.grading.patches.shell import GIT_TIMEOUT_SECONDS, STORE, script
+from taskbay.grading.patches.shell import GIT_TIMEOUT_SECONDS, STORE, run_chore, script
 from taskbay.model import InputError, Submission, Task
 from taskbay.sandboxes.base import SandboxSpec
 from taskbay.sandboxes.lease import Lease
@@ -33,6 +34,14 @@ class PatchSession(Session):
 
     async def collect(self, answer: str | None) -> Submission:
         return Submission(answer=answer, files={PATCH: await self._repository.capture(self._wanted)})
+
+    async def restore(self, submission: Submission) -> bool:
+        if diff := applicable(submission.files[PATCH]):
+            path = f"{self._repository.sandbox.scratch}/submission.diff"
+            await self._repository.write(path, diff)
+            command = f"git apply --whitespace=nowarn {quote(path)} && rm {quote(path)}"
+            await run_chore(self._repository, command, "applying the episode's patch")
+        return True
 
     async def fork(self, lease: Lease) -> Self:
         fork, original = await super().fork(lease), self._repository

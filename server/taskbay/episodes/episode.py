@@ -434,6 +434,18 @@ class Episode:
             raise ToolError(f"{reason}, so the episode is over")
         return await self._calls.make(tool, arguments, lambda why: self._end_turn(Ending("failed", why)))
 
+    async def apply_solution(self) -> str | None:
+        assert self._session
+        if not self._view.reference:
+            raise InputError("only a reference episode, whose work is withheld, can be given the solution")
+        with exits_as_errors():
+            return await self._grader.apply_solution(self._session)
+
+    async def restore(self, submission: Submission) -> bool:
+        assert self._session
+        with exits_as_errors():
+            return await self._session.restore(submission)
+
     def require_forkable(self) -> None:
         if self.status != "running" or self._session is None:
             raise not_forkable(self._view)

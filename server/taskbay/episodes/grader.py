@@ -159,6 +159,14 @@ class Grader:
             self._controls.remember(await self._digest(), "reference", run)
         return final_outcome(run, None if run.has_verdict else run.reason)
 
+    async def apply_solution(self, session: Session) -> str | None:
+        """Stops before the last submit, and gives the answer for it."""
+        player = _Player(session, Workbench(session, self._task.tools), self.require_room)
+        answer = await self._play_solution(player)
+        if player.submission:
+            raise InfraError("the reference solution ended the task before its last step")
+        return answer
+
     def checked(self, verb: str, value: T, *types: type) -> T:
         """Plug-ins are not type-checked."""
         if isinstance(value, types):
@@ -217,6 +225,10 @@ class Grader:
 
     async def _solve(self, session: Session) -> Submission:
         player = _Player(session, Workbench(session, self._task.tools), self.require_room)
+        await player.call("submit", answer=await self._play_solution(player))
+        return player.submission or await session.collect_unfinished()
+
+    async def _play_solution(self, player: "_Player") -> str | None:
         seconds = _SOLVING_SECONDS + 60 * (self._task.limits.timeout_minutes or 0)
         try:
             with anyio.move_on_after(seconds) as limit:
@@ -226,8 +238,7 @@ class Grader:
             raise GradingError(reason, Fault.UNGRADABLE, output=str(error)) from error
         if limit.cancelled_caught:
             raise GradingError(f"the reference solution did not finish in {seconds:g} s", Fault.TIMED_OUT)
-        await player.call("submit", answer=answer)
-        return player.submission or await session.collect_unfinished()
+        return answer
 
     async def _digest(self) -> str:
         """Stands for all that decides whether a control run works."""

@@ -43,6 +43,7 @@ from taskbay.episodes.records import Records
 from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
+from taskbay.episodes.verdicts import Verdict, Verdicts
 from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Forks, Load, Result, RunCard
 from taskbay.grading.faults import TABLE, Evidence, Fault
 from taskbay.grading.outcomes import final_outcome, run_of_outcome
@@ -102,6 +103,7 @@ class Bay:
         self.provider = provider
         self._cleanup = servers.Cleanup(store, provider)
         self.episodes = Episodes(store, self._cleanup, self._find, group, room)
+        self._verdicts = Verdicts(store.database)
         cache = self.home / "cache" / "workspaces"
         self._workspaces = Workspaces(cache, provider, group, self._cleanup.register)
         self._open_tables: LRUCache[Hashable, tables.OpenTable] = LRUCache(_OPEN_TABLES)
@@ -397,6 +399,28 @@ class Bay:
     async def key_digests(self, tasks: Iterable[str]) -> dict[str, str]:
         """Each changes with the gold, hidden tests or image name. Keep them private, as a `Key` is."""
         return await run_sync(_key_digests, self.catalog, tasks, abandon_on_cancel=True)
+
+    async def record_verdict(self, verdict: Verdict) -> None:
+        """Keeps what `check` or `audit` said of a task, until its prompt, key or image name changes."""
+        digests = await run_sync(_content_digests, self.catalog, [verdict.task], abandon_on_cancel=True)
+        if verdict.task in digests:
+            await self._verdicts.record(verdict, digests[verdict.task])
+
+    async def task_verdicts(self, task: str) -> list[Verdict]:
+        """The latest of `check` and of `audit`, on the task as it is now. They quote nothing of its `Key`."""
+        ref = await self.task_ref(task)
+        if not (verdicts := await self._verdicts.of_task(ref)):
+            return []
+        digests = await run_sync(_content_digests, self.catalog, [ref], abandon_on_cancel=True)
+        return verdicts.get(digests.get(ref, ""), [])
+
+    async def unsound_tasks(self) -> set[str]:
+        """The refs whose latest check or latest audit failed, on the task as it is now."""
+        await self.catalog.refresh()
+        failures = await self._verdicts.failures()
+        refs = {ref for ref, _ in failures if ref.partition("/")[0] in self.catalog.tasksets}
+        digests = await run_sync(_content_digests, self.catalog, refs, abandon_on_cancel=True)
+        return {ref for ref, content in failures & digests.items()}
 
     async def export_task(self, ref: str, folder: Path) -> None:
         """Writes it in Harbor's layout, answers included, as the new `folder`. A failure leaves none."""
@@ -781,6 +805,17 @@ def _key_digests(catalog: Catalog, refs: Iterable[str]) -> dict[str, str]:
                 repeats[task.taskset] = key_digest == adapter.key_digest(task, adapter.key(task))
             if repeats[task.taskset]:
                 digests[ref] = digest(key_digest, task.image)
+    return digests
+
+
+def _content_digests(catalog: Catalog, refs: Collection[str]) -> dict[str, str]:
+    """As `_key_digests`, with the prompts. Where a key has no digest, its task goes by the prompt alone."""
+    keys, digests = _key_digests(catalog, refs), {}
+    for ref in refs:
+        with suppress(Exception):
+            entry = catalog.resolve(ref)
+            task = entry.adapter.complete(entry.task)
+            digests[ref] = digest(keys.get(ref), task.brief, task.prompt, task.system_prompt)
     return digests
 
 

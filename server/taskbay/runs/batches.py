@@ -12,6 +12,7 @@ import anyio
 
 from taskbay.bay import Bay
 from taskbay.catalog.predictions import Answer, Grade
+from taskbay.episodes.verdicts import Finding, Verdict
 from taskbay.model import describe
 
 ItemT = TypeVar("ItemT")
@@ -66,6 +67,16 @@ async def check_task(bay: Bay, ref: str, repeat: int = 1, logs: Path | None = No
     if (noop.reward is None or noop.reward >= FULL_REWARD) and not is_told_already:
         faults.append(_fault("doing nothing", noop))
     reason = "; ".join(filter(None, faults)) or None
+    is_unsound = any(play.reward is not None and play.reward < FULL_REWARD for play in golds) or any(
+        play.reward is not None and play.reward >= FULL_REWARD for play in noops
+    )
+    if reason and is_unsound:
+        verdict = Verdict(
+            task=ref, command="check", ok=False, findings=(Finding(check="check", evidence=reason),)
+        )
+    else:
+        verdict = Verdict(task=ref, command="check", ok=None if reason else True, reason=reason)
+    await bay.record_verdict(verdict)
     return Soundness(ref, gold.reward, noop.reward, reason is None, reason)
 
 

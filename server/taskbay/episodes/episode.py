@@ -11,7 +11,8 @@ import json
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -438,12 +439,12 @@ class Episode:
         assert self._session
         if not self._view.reference:
             raise InputError("only a reference episode, whose work is withheld, can be given the solution")
-        with exits_as_errors():
+        with _told_plainly():
             return await self._grader.apply_solution(self._session)
 
     async def restore(self, submission: Submission) -> bool:
         assert self._session
-        with exits_as_errors():
+        with _told_plainly():
             return await self._session.restore(submission)
 
     def require_forkable(self) -> None:
@@ -518,6 +519,16 @@ class Episode:
                     "once the store can be written: call get_episode then."
                 )
         return self.view
+
+
+@contextmanager
+def _told_plainly() -> Iterator[None]:
+    """For an adapter's work that leads to no outcome, so that no one's fault has to be found."""
+    try:
+        with exits_as_errors():
+            yield
+    except GradingError as error:
+        raise InfraError(str(error)) from error
 
 
 def not_running(view: EpisodeView) -> ToolError:

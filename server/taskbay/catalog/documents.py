@@ -19,7 +19,7 @@ MAX_MEMORY_MB = 1024
 
 
 def table(rows: Iterable[Iterable[object]], max_rows: int = MAX_ROWS) -> Iterator[str]:
-    """One line per row that is not empty, under its number from 1."""
+    """One line per row that is not empty, under its number from 1. A bar in a cell is escaped."""
     for number, row in enumerate(rows, 1):
         cells = [_cell(value) for value in row]
         while cells and not cells[-1]:
@@ -35,7 +35,7 @@ def table(rows: Iterable[Iterable[object]], max_rows: int = MAX_ROWS) -> Iterato
 
 
 def _cell(value: object) -> str:
-    text = "" if value is None else " ".join(str(value).split())
+    text = "" if value is None else " ".join(str(value).split()).replace("|", r"\|")
     return text if len(text) <= MAX_CELL_CHARS else f"{text[:MAX_CELL_CHARS]}[cut]"
 
 

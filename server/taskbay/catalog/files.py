@@ -14,7 +14,7 @@ from taskbay.adapters.base import HasFiles
 from taskbay.adapters.drafts import draft_of
 from taskbay.catalog import previews
 from taskbay.catalog.tasksets import Entry
-from taskbay.catalog.views import FileEntry, Files, first_fitting
+from taskbay.catalog.views import FileEntry, Files, Rows, first_fitting
 from taskbay.model import InfraError, InputError, NotFoundError, Task, as_text, describe, digest
 from taskbay.sandboxes.archives import unpack
 from taskbay.sandboxes.base import Provider, SandboxSpec
@@ -130,6 +130,16 @@ def read_bytes(root: Path, path: str) -> bytes:
     if size > MAX_RAW_BYTES:
         raise InputError(f"{path} has {size:,} bytes, over the {MAX_RAW_BYTES:,} served whole: read windows")
     return file.read_bytes()
+
+
+def read_csv(root: Path, path: str, offset: int, limit: int) -> Rows:
+    if offset < 0 or limit < 0:
+        raise InputError("offset and limit must not be negative")
+    return previews.csv_rows(locate(root, path), offset, limit)
+
+
+def locate(root: Path, path: str) -> Path:
+    return _regular_file(root, path)[0]
 
 
 def _regular_file(root: Path, path: str) -> tuple[Path, int]:

@@ -1,13 +1,16 @@
-"""Text previews of spreadsheets, documents, slides and PDFs."""
+"""Text previews of spreadsheets, documents, slides and PDFs, and telling an image by its bytes."""
 
 import contextlib
 import csv
 import io
 import json
+import re
 from functools import lru_cache
-from pathlib import PurePosixPath
+from itertools import islice
+from pathlib import Path, PurePosixPath
 
 from taskbay.catalog import documents
+from taskbay.catalog.views import Rows
 from taskbay.extras import missing_extra
 from taskbay.model import InputError
 from taskbay_tools.child import command
@@ -16,6 +19,19 @@ from taskbay_tools.parent import Child, ChildError, ChildTimeoutError
 TIMEOUT_SECONDS = 30
 CSV_ROWS = 60
 _LONGEST_ROW = 2**17
+_SNIFFED_CHARACTERS = 2048
+SIGNATURE_BYTES = 12
+_SIGNATURES = {
+    "image/png": rb"\x89PNG\r\n\x1a\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF....WEBP",
+}
+
+
+def image_type(data: bytes) -> str | None:
+    """The media type of a raster image, from its first `SIGNATURE_BYTES`. A name could say anything."""
+    return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
 
 
 def is_document(name: str) -> bool:
@@ -63,10 +79,33 @@ def _csv(data: bytes) -> str | None:
     text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace").read()
     if any(len(line) > _LONGEST_ROW for line in text.split("\n", CSV_ROWS)[:CSV_ROWS]):
         return None
-    delimiter = ","
-    with contextlib.suppress(csv.Error):
-        delimiter = csv.Sniffer().sniff(text[:2048], ",;\t|").delimiter
-    lines = list(documents.table(csv.reader(io.StringIO(text), delimiter=delimiter), CSV_ROWS))
+    lines = list(documents.table(csv.reader(io.StringIO(text), delimiter=_delimiter(text)), CSV_ROWS))
     if lines and lines[-1].startswith("["):
         lines.append("[to read the file as plain text, give an offset in bytes]")
     return "".join(f"{line}\n" for line in lines)
+
+
+def csv_rows(file: Path, offset: int, limit: int) -> Rows:
+    """A page of a file of any size. Its first row names the columns."""
+    with file.open("rb") as stream:
+        encoding = json.detect_encoding(stream.read(4))
+    with file.open(encoding=encoding, errors="replace", newline="") as text:
+        delimiter = _delimiter(text.read(_SNIFFED_CHARACTERS))
+        text.seek(0)
+        rows = filter(None, csv.reader(text, delimiter=delimiter))
+        try:
+            columns = next(rows, [])
+            before = sum(1 for _ in islice(rows, offset))
+            page = list(islice(rows, limit))
+            after = sum(1 for _ in rows)
+        except csv.Error as error:
+            raise InputError(f"{file.name} cannot be read as a table: {error}") from error
+    end = before + len(page)
+    return Rows(columns=columns, rows=page, total=end + after, next_offset=end if after else None)
+
+
+def _delimiter(text: str) -> str:
+    try:
+        return csv.Sniffer().sniff(text[:_SNIFFED_CHARACTERS], ",;\t|").delimiter
+    except csv.Error:
+        return ","

@@ -44,9 +44,19 @@ def describe_tasksets(catalog: Catalog, facet_values: int) -> Tasksets:
 
 
 class Search:
-    """The tasks that have every word of `query` and, for each facet in `filters`, one of its values."""
+    """The tasks that have every word of `query` and, for each facet in `filters`, one of its values.
 
-    def __init__(self, catalog: Catalog, query: str, taskset: str | None, filters: Filters | None) -> None:
+    They have none of the values in `without`. A query that is a task's ref finds that task.
+    """
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        query: str,
+        taskset: str | None,
+        filters: Filters | None,
+        without: Filters | None = None,
+    ) -> None:
         """It blocks, as do its methods."""
         tasksets, filters = catalog.select(taskset), filters or {}
         if len(query) > MAX_QUERY_LENGTH:
@@ -54,8 +64,16 @@ class Search:
         known = {facet: None for chosen in tasksets for facet in chosen.snapshot.index.facets}
         for facet in filters.keys() - known.keys():
             raise InputError(f"no facet {facet!r}. {suggest(facet, known)}")
-        self._catalog, self._query = catalog, printable(query)
-        self._matches = {chosen: _matching(chosen, self._query, filters) for chosen in tasksets}
+        self._catalog = catalog
+        self._queries: dict[Taskset, str] = {}
+        self._matches: dict[Taskset, int] = {}
+        for chosen in tasksets:
+            members, self._queries[chosen] = _matching(chosen, printable(query))
+            for facet, values in filters.items():
+                members &= _having(chosen, facet, values)
+            for facet, values in (without or {}).items():
+                members &= ~_having(chosen, facet, values)
+            self._matches[chosen] = members
         self._total = sum(members.bit_count() for members in self._matches.values())
 
     def hits(self, limit: int, cursor: str | None, facet_values: int) -> Hits:
@@ -78,21 +96,32 @@ class Search:
         for taskset, members in self._matches.items():
             count = members.bit_count()
             if offset < count and len(cards) < limit:
-                positions = taskset.snapshot.index.page(members, self._query, offset, limit - len(cards))
+                query = self._queries[taskset]
+                positions = taskset.snapshot.index.page(members, query, offset, limit - len(cards))
                 tasks = (self._catalog.entry(taskset, position).task for position in positions)
                 cards += [Card(ref=task.ref, title=task.title, facets=task.facets) for task in tasks]
             offset = max(0, offset - count)
         return cards
 
 
-def _matching(taskset: Taskset, query: str, filters: Filters) -> int:
+def _matching(taskset: Taskset, query: str) -> tuple[int, str]:
+    """The tasks that `query` finds, and the words to rank them by. The index has ids, and not refs."""
     index = taskset.snapshot.index
-    members = index.matching(query)
-    for facet, wanted in filters.items():
-        allowed = 0
-        for value in [wanted] if isinstance(wanted, str) else wanted:
-            allowed |= index.facets.get(facet, {}).get(value, 0)
-        members &= allowed
+    prefix, slash, rest = query.strip().partition("/")
+    if not slash or prefix not in (taskset.name, taskset.source.path.name):
+        return index.matching(query), query
+    position = index.position(rest)
+    if named := index.named("alias", rest) if position is None else [position]:
+        return sum(1 << position for position in named), ""
+    if members := index.matching(query):
+        return members, query
+    return index.matching(rest), rest
+
+
+def _having(taskset: Taskset, facet: str, values: str | Sequence[str]) -> int:
+    members = 0
+    for value in [values] if isinstance(values, str) else values:
+        members |= taskset.snapshot.index.facets.get(facet, {}).get(value, 0)
     return members
 
 

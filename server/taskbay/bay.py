@@ -280,11 +280,15 @@ class Bay:
         cursor: str | None = None,
         *,
         facet_values: int = search.FACET_VALUES,
+        without: Filters | None = None,
     ) -> Hits:
-        """Tasks that have every word of `query` and, for each facet in `filters`, one of its values."""
+        """Tasks that have every word of `query` and, for each facet in `filters`, one of its values.
+
+        They have none of the values in `without`. A query that is a task's ref finds that task.
+        """
         await self.catalog.refresh()
         return await run_sync(
-            lambda: Search(self.catalog, query, taskset, filters).hits(limit, cursor, facet_values)
+            lambda: Search(self.catalog, query, taskset, filters, without).hits(limit, cursor, facet_values)
         )
 
     async def all_tasks(
@@ -343,6 +347,14 @@ class Bay:
 
     async def read_task_bytes(self, task: str, path: str) -> bytes:
         return await run_sync(files.read_bytes, await self._workspace(task), path)
+
+    async def locate_task_file(self, task: str, path: str) -> Path:
+        """Where a workspace file is on this machine, to stream one that is too large to be read whole."""
+        return await run_sync(files.locate, await self._workspace(task), path)
+
+    async def read_task_csv(self, task: str, path: str, offset: int = 0, limit: int = 100) -> Rows:
+        """`offset` and `limit` count the rows after the first, which names the columns."""
+        return await run_sync(files.read_csv, await self._workspace(task), path, offset, limit)
 
     async def list_tables(
         self, task: str, system: str | None = None, limit: int = tables.DEFAULT_ROWS, offset: int = 0
@@ -571,11 +583,22 @@ class Bay:
     ) -> str:
         """As `call`. This is the agent's side, so `submit` tells no outcome."""
         if tool == "submit":
-            answer = Submit.parse_call(arguments).answer
+            try:
+                answer = Submit.parse_call(arguments).answer
+            except ToolError as error:
+                self.record_rejected_call(episode, tool, arguments, str(error))
+                raise
             return _receipt(await self.submit(episode, answer, wait_seconds=wait_seconds))
         if live := self.episodes.live.get(episode):
             return await live.call(tool, arguments, wait_seconds)
         raise not_running(await self.view_episode(episode))
+
+    def record_rejected_call(
+        self, episode: str, tool: str, arguments: Mapping[str, Any], message: str
+    ) -> None:
+        """Keeps, as a failed step, a call that was turned down before it was made. No limit counts it."""
+        if live := self.episodes.live.get(episode):
+            live.record_rejected_call(tool, arguments, message)
 
     async def submit(
         self, episode: str, answer: str | None = None, *, wait_seconds: float | None = None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -130,6 +130,11 @@ class Calls:
             step.seconds = time.time() - step.started
             if self._store:
                 self._record(self._store, step)
+
+    def reject(self, tool: str, arguments: Mapping[str, Any], message: str) -> None:
+        """Records a call that was never made."""
+        with suppress(ToolError), self.recording(tool, arguments):
+            raise ToolError(message)
 
     def _record(self, store: Store, step: Step) -> None:
         why_not = None

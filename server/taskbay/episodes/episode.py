@@ -447,6 +447,10 @@ class Episode:
         with _told_plainly():
             return await self._session.restore(submission)
 
+    def record_rejected_call(self, tool: str, arguments: Mapping[str, Any], message: str) -> None:
+        if self.status == "running":
+            self._calls.reject(tool, arguments, message)
+
     def require_forkable(self) -> None:
         if self.status != "running" or self._session is None:
             raise not_forkable(self._view)
@@ -468,7 +472,9 @@ class Episode:
         # A repeated submit must not hand in a step whose prompt the caller has yet to see.
         if not self._prompt_is_new and self._ending is None and self.status in ("starting", "running"):
             if answer is None and not self.task.needs_sandbox:
-                raise ToolError("this task is graded on its answer: call submit with `answer`")
+                error = ToolError("this task is graded on its answer: call submit with `answer`")
+                self.record_rejected_call("submit", {}, str(error))
+                raise error
             self._end_turn(Ending("submitted", answer, _GRACE_SECONDS))
         view = await self.wait(wait_seconds, "starting", "grading")
         if view.status == "running":

@@ -19,7 +19,7 @@ GOLD = QUESTIONS[0]["SQL"]
 RECIPES = machine.ROOT / "examples" / "recipes"
 
 
-_APP = build_app(("run", "report"))
+_APP = build_app()
 _parser_of = cache(get_command)
 
 

@@ -1,0 +1,46 @@
+import anyio
+
+from taskbay import Bay, demo
+from tests.support import machine
+from tests.support.judge import tool_calls
+from tests.support.runs import cli, lines, play, submit
+
+
+def test_logs_show_the_models_words_the_steps_and_why_it_scored_0(server):
+    look = tool_calls(("run_sql", {"sql": "SELECT nope"}), content="Let me \x1b[2J look.")
+    server.replies = [look, submit("SELECT 0")]
+    outcome = play(server)
+    text = cli("logs", outcome["episode"]).stdout
+    assert "Let me \ufffd[2J look." in text and "1. run_sql (failed" in text
+    assert text.count("no such column: nope") == 1
+    assert f"== Outcome ==\nreward 0: {outcome['reason']}" in text
+    assert cli("logs").stdout == cli("logs", outcome["task"]).stdout == text
+    (found,) = lines(cli("logs", "--json"))
+    assert [step["tool"] for step in found["steps"]] == ["run_sql", "submit"]
+
+
+def test_logs_show_the_agents_log_the_patch_and_the_graders_output():
+    async def fail_a_task():
+        async with Bay.open(demo.FOLDERS["demo-code"], sandbox="local", options={"controls": False}) as bay:
+            episode = (await bay.start_episode("timespan-12")).episode
+            await bay.call(episode, "bash", command="echo hello > new.txt; seq 500")
+            await bay.annotate_episode(episode, {}, {"agent.log": b"giving up"})
+            await bay.submit(episode)
+
+    machine.require_program("git")
+    anyio.run(fail_a_task)
+    text = cli("logs").stdout
+    for part in (
+        "== agent.log ==\n    giving up",
+        "+hello",
+        "== test_output.txt ==",
+        "FAILED",
+        "lines are cut",
+    ):
+        assert part in text
+    assert "    250\n" not in text and "    250\n" in cli("logs", "--full").stdout
+
+
+def test_an_unknown_episode_is_bad_input():
+    result = cli("logs", "ep-0")
+    assert result.exit_code == 2 and "ep-0" in result.stderr

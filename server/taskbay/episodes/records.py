@@ -1,6 +1,7 @@
-"""Stored runs, read with no task set open. Private files stay out of it."""
+"""Stored runs, read with no task set open. Only `all_files` gives private files."""
 
 from taskbay.episodes.store import Store
+from taskbay.llm.recording import TRANSCRIPT, ModelCalls, read_calls
 from taskbay.model import InputError, NotFoundError, suggest
 
 
@@ -17,6 +18,21 @@ class Records:
 
     async def file(self, episode: str, name: str) -> bytes | None:
         return await self._store.file(episode, name) if await self.has_file(episode, name) else None
+
+    async def all_files(self, episode: str) -> dict[str, bytes]:
+        """With the private ones, which may quote answers: for the user's own terminal, and no surface."""
+        return {name: await self._store.file(episode, name) for name in await self._store.file_names(episode)}
+
+    async def model_calls(self, episode: str) -> ModelCalls:
+        return read_calls(await self.file(episode, TRANSCRIPT))
+
+    async def find_episode(self, wanted: str | None) -> str:
+        """By its id, or a task's ref for the latest attempt at that. With none, the latest of all."""
+        if found := await self._store.latest(wanted):
+            return found
+        if wanted is None:
+            raise NotFoundError(f"{self._store.database.path.parent} holds no episode yet")
+        raise NotFoundError(f"{wanted[:100]!r} is neither an episode nor the ref of a task that has one")
 
     async def find_run(self, wanted: str | None) -> str:
         """By its name or the start of it. With none, the run that was last worked on."""

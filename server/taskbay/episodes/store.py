@@ -121,6 +121,14 @@ class Store:
         fields = _fields(await self._row(f"{_SUMMARY}, answer, opening", episode))
         return EpisodeView(**json.loads(fields.pop("opening")), **fields)
 
+    async def latest(self, episode_or_task: str | None) -> str | None:
+        if episode_or_task is None:
+            test, values = "NOT reference", []
+        else:
+            test, values = "episode = ? OR (task = ? AND NOT reference)", [printable(episode_or_task)] * 2
+        sql = f"SELECT episode FROM episodes WHERE {test} ORDER BY rowid DESC LIMIT 1"
+        return next((episode for (episode,) in await self.database.read(sql, *values)), None)
+
     async def ownership(self, episode: str) -> Ownership:
         return _ownership(await self._row(_OWNERSHIP, episode))
 

@@ -5,30 +5,27 @@ import io
 import json
 import re
 from collections.abc import AsyncIterator, Sequence
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 from urllib.parse import quote
 
 from taskbay.episodes.records import Records
 from taskbay.episodes.views import EpisodeView, Result
 from taskbay.model import InputError, JsonObject
-from taskbay.runs.reports.transcripts import Transcript, load_transcript, result_row, without_none
+from taskbay.runs.reports.atif import trajectory
+from taskbay.runs.reports.transcripts import as_transcript, load_conversations, result_row
 
 PATCH = "patch.diff"
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠]")
 
 Episodes = Sequence[Result]
-ATIF_VERSION = "ATIF-v1.8"
-_METRICS = ("prompt_tokens", "completion_tokens", "prompt_token_ids", "completion_token_ids", "logprobs")
 
 
 async def as_jsonl(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     for episode in episodes:
         view = await records.view(episode.episode)
         row = {**_row(view), "facets": view.facets, "settings": view.notes.get("settings")}
-        yield json.dumps({**row, **await load_transcript(records, view)}) + "\n"
+        main, *others = map(as_transcript, await load_conversations(records, view))
+        yield json.dumps({**row, **main, **({"side_conversations": others} if others else {})}) + "\n"
 
 
 async def as_csv(records: Records, episodes: Episodes) -> AsyncIterator[str]:
@@ -64,7 +61,7 @@ async def as_trajectories(records: Records, episodes: Episodes) -> AsyncIterator
     """One to a line."""
     for episode in episodes:
         view = await records.view(episode.episode)
-        yield json.dumps(trajectory(view, await load_transcript(records, view))) + "\n"
+        yield json.dumps(trajectory(view, await load_conversations(records, view))) + "\n"
 
 
 EXPORTERS = {"jsonl": as_jsonl, "csv": as_csv, "swebench": as_predictions, "atif": as_trajectories}
@@ -100,57 +97,3 @@ def _csv_line(cells: Sequence[object]) -> str:
     line = io.StringIO()
     csv.writer(line, quoting=csv.QUOTE_NONNUMERIC).writerow(inert)
     return line.getvalue()
-
-
-def trajectory(view: EpisodeView, transcript: Transcript) -> dict[str, Any]:
-    """In ATIF, Harbor's format."""
-    steps: list[dict[str, Any]] = []
-    replies, protocol = iter(transcript["replies"]), view.notes.get("protocol")
-    for message in transcript["messages"]:
-        role, content = message["role"], message["content"] or ""
-        if role == "assistant":
-            steps.append(_agent_step(message, next(replies)))
-        elif role == "tool" or (protocol == "text" and steps and steps[-1]["source"] == "agent"):
-            result = without_none(source_call_id=message.get("tool_call_id"), content=content)
-            steps[-1].setdefault("observation", {"results": []})["results"].append(result)
-        else:
-            steps.append({"source": role, "message": content})
-    player, is_model = view.notes.get("agent"), protocol in ("tools", "text")
-    return {
-        "schema_version": ATIF_VERSION,
-        "session_id": view.episode,
-        "agent": without_none(
-            name="taskbay" if is_model else player or "unknown",
-            version=version("taskbay") if is_model else "unknown",
-            model_name=player if is_model else None,
-            tool_definitions=transcript["tools"] or None,
-        ),
-        "steps": [{"step_id": number, **step} for number, step in enumerate(steps, 1)],
-        "final_metrics": without_none(
-            total_prompt_tokens=view.notes.get("prompt_tokens"),
-            total_completion_tokens=view.notes.get("completion_tokens"),
-            total_steps=len(steps),
-        ),
-        "extra": result_row(view),
-    }
-
-
-def _agent_step(message: dict[str, Any], facts: dict[str, Any]) -> dict[str, Any]:
-    calls = [
-        {
-            "tool_call_id": call["id"],
-            "function_name": call["function"]["name"],
-            "arguments": json.loads(call["function"]["arguments"]),
-        }
-        for call in message.get("tool_calls", ())
-    ]
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    return without_none(
-        source="agent",
-        timestamp=datetime.fromtimestamp(facts["time"], UTC).isoformat(),
-        message=message["content"] or "",
-        reasoning_content=reasoning if isinstance(reasoning, str) else None,
-        tool_calls=calls or None,
-        metrics={name: facts[name] for name in _METRICS if name in facts} or None,
-        extra={name: value for name, value in facts.items() if name not in (*_METRICS, "time")} or None,
-    )

@@ -6,25 +6,28 @@ from typing import Any
 from taskbay.episodes.records import Records
 from taskbay.episodes.tools import agent_tools
 from taskbay.episodes.views import EpisodeSummary, EpisodeView
+from taskbay.llm.recording import TOKEN_COUNTS, ModelCall
+from taskbay.llm.recording import TRANSCRIPT as TRANSCRIPT
 from taskbay.model import JsonObject, ToolSpec
-
-TRANSCRIPT = "transcript.json"
-Transcript = dict[str, list[dict[str, Any]]]
-"""`messages` and `tools` in OpenAI's form, and under `replies` the facts of each assistant message."""
+from taskbay.runs.reports.conversations import Conversation, conversations
 
 
 def result_row(episode: EpisodeSummary) -> JsonObject:
     """What `taskbay grade` prints, and what tells this episode from the task's others."""
+    usage = episode.info.get("judge_usage")
+    judge = usage if isinstance(usage, dict) else {}
     return {
         "task": episode.task,
         "reward": episode.reward,
         "reason": episode.reason,
         "info": full_info(episode),
         "sample": episode.sample,
+        "step": episode.notes.get("step"),
         "episode": episode.episode,
         "run": episode.run,
         "steps": episode.step_count,
-        **{name: episode.notes.get(name) for name in ("prompt_tokens", "completion_tokens", "exposed")},
+        **{name: episode.notes.get(name) for name in (*TOKEN_COUNTS, "cost", "unpriced_calls", "exposed")},
+        **{f"judge_{name}": judge.get(name) for name in (*TOKEN_COUNTS, "cost")},
     }
 
 
@@ -49,18 +52,29 @@ def as_function(tool: ToolSpec) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-async def load_transcript(records: Records, view: EpisodeView) -> Transcript:
-    """A model's is stored. Of any other agent only the tool calls are known, one to a message."""
-    if data := await records.file(view.episode, TRANSCRIPT):
-        stored: Transcript = json.loads(data)
-        if stored["messages"]:
-            return stored
-    messages = first_messages(view.system_prompt, view.prompt)
-    steps = await records.steps(view.episode, 0, None)
-    for step in steps:
+async def load_conversations(records: Records, view: EpisodeView) -> list[Conversation]:
+    """The main one first. Of an agent whose model was not recorded, its tool calls, one to a message."""
+    if recorded := conversations(await records.model_calls(view.episode)):
+        return recorded
+    messages, calls = first_messages(view.system_prompt, view.prompt), {}
+    for step in await records.steps(view.episode, 0, None):
         id, function = f"step{step.number}", {"name": step.tool, "arguments": json.dumps(step.arguments)}
         call = {"id": id, "type": "function", "function": function}
-        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
-        messages.append({"role": "tool", "tool_call_id": id, "content": step.result})
-    tools = list(map(as_function, agent_tools(view)))
-    return {"messages": messages, "tools": tools, "replies": [{"time": step.started} for step in steps]}
+        reply = {"role": "assistant", "content": None, "tool_calls": [call]}
+        calls[len(messages)] = ModelCall([], [], reply, {"time": step.started})
+        messages += [reply, {"role": "tool", "tool_call_id": id, "content": step.result}]
+    return [Conversation(messages, list(map(as_function, agent_tools(view))), calls)]
+
+
+def all_facts(call: ModelCall) -> dict[str, Any]:
+    return without_none(**call.facts, prompt_token_ids=call.prompt_token_ids() or None)
+
+
+def as_transcript(conversation: Conversation) -> dict[str, Any]:
+    """`messages` and `tools` in OpenAI's form, and under `replies` the facts of each assistant message."""
+    replies = [
+        all_facts(conversation.calls[place]) if place in conversation.calls else {}
+        for place, message in enumerate(conversation.messages)
+        if message["role"] == "assistant"
+    ]
+    return {"messages": conversation.messages, "tools": conversation.tools, "replies": replies}

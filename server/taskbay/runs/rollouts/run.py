@@ -8,7 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count, takewhile
 
 import anyio
@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeSummary, EpisodeView
 from taskbay.grading.faults import Fault
+from taskbay.llm.recording import Recording
 from taskbay.model import InputError, JsonObject, NotFoundError, describe
 from taskbay.runs.batches import map_in_order
 from taskbay.runs.images import prefetching
@@ -30,6 +31,7 @@ Slot = tuple[str, int]
 """A task's ref and a sample's number."""
 _GRADED_BY = "private/graded-by.json"
 """What an episode's reward rests on. It is private, since a short gold could be guessed from its digest."""
+_NOT_NOTED = {"extra_body", "system_prompt"}
 _NAME = re.compile(r"[A-Za-z0-9_][\w.~+@-]{0,119}", re.ASCII)
 
 
@@ -41,6 +43,8 @@ class Attempt:
     sample: int
     outage: str | None = None
     """The outside failure that the agent is waiting on. If time runs out now, that is not its 0."""
+    recording: Recording = field(default_factory=Recording)
+    """Where the agent adds its model's calls, so that the run learns what they cost."""
 
 
 class Agent(ABC):
@@ -49,6 +53,8 @@ class Agent(ABC):
     identity: JsonObject
     """What makes its results another agent's. Only a hash of it is stored."""
     can_read_answers = False
+    is_priced = False
+    """Whether its model's calls are recorded with their cost."""
     obstacle: str | None = None
     """Set once there is no use in starting more episodes."""
     failures_in_a_row = 0
@@ -123,6 +129,8 @@ class Run:
         """Work that was submitted is graded, and never done again."""
         if not (earlier := self.earlier.get(slot)):
             return None
+        if earlier.is_over and earlier.notes.get("outage"):
+            return None  # Its work was done while its model was down.
         if earlier.is_over and await self.bay.is_graded_in_place(earlier.episode):
             return None  # Grading needs the agent's own sandbox, which went with the episode.
         try:
@@ -152,7 +160,8 @@ class Run:
             auto_submit=settings.auto_submit,
             run=self.name,
             sample=sample,
-            notes={**notes, "settings": settings.model_dump(exclude_none=True, exclude={"extra_body"})},
+            system_prompt=settings.system_prompt,
+            notes={**notes, "settings": settings.model_dump(exclude_none=True, exclude=_NOT_NOTED)},
         )
         if view.is_over:
             return view

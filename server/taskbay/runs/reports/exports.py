@@ -12,7 +12,7 @@ from taskbay.episodes.records import Records
 from taskbay.episodes.views import EpisodeView, Result
 from taskbay.model import InputError, JsonObject
 from taskbay.runs.reports.atif import trajectory
-from taskbay.runs.reports.transcripts import as_transcript, load_conversations, result_row
+from taskbay.runs.reports.transcripts import load_conversations, load_transcript, result_row
 
 PATCH = "patch.diff"
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠]")
@@ -24,8 +24,7 @@ async def as_jsonl(records: Records, episodes: Episodes) -> AsyncIterator[str]:
     for episode in episodes:
         view = await records.view(episode.episode)
         row = {**_row(view), "facets": view.facets, "settings": view.notes.get("settings")}
-        main, *others = map(as_transcript, await load_conversations(records, view))
-        yield json.dumps({**row, **main, **({"side_conversations": others} if others else {})}) + "\n"
+        yield json.dumps({**row, **await load_transcript(records, view)}) + "\n"
 
 
 async def as_csv(records: Records, episodes: Episodes) -> AsyncIterator[str]:

@@ -78,3 +78,9 @@ def as_transcript(conversation: Conversation) -> dict[str, Any]:
         if message["role"] == "assistant"
     ]
     return {"messages": conversation.messages, "tools": conversation.tools, "replies": replies}
+
+
+async def load_transcript(records: Records, view: EpisodeView) -> dict[str, Any]:
+    """The main conversation and, under `side_conversations`, any others."""
+    main, *others = map(as_transcript, await load_conversations(records, view))
+    return {**main, "side_conversations": others} if others else main

@@ -9,7 +9,29 @@ from taskbay.bay import Bay
 from taskbay.surfaces import http
 from taskbay.surfaces.access import Access
 from tests.explorer.samples import ATTACK, ODD, PNG, SECRET, TOKEN
+from tests.support import machine
 from tests.support.toy import write_toy
+
+
+@pytest.fixture(scope="package")
+async def browser():
+    machine.require_module("playwright")
+    from playwright.async_api import async_playwright
+
+    chromium = machine.require_program("chromium")
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=chromium)
+
+
+@pytest.fixture
+async def page(browser):
+    async with await browser.new_context() as context:
+        context.set_default_timeout(200_000)  # On a slow machine, a live page pauses for up to 30 s.
+        page, errors = await context.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error.message))
+        page.on("console", lambda entry: entry.type == "error" and errors.append(entry.text))
+        yield page
+    assert [error for error in errors if "status of 40" not in error] == []
 
 
 @pytest.fixture
@@ -17,9 +39,12 @@ async def serve(toy_format, tmp_path):
     """Serves toy rows over HTTP. `.client` sends the operator's token, and `.stranger` nothing."""
     async with AsyncExitStack() as stack:
 
-        async def serve(*rows, token=TOKEN):
-            source = write_toy(tmp_path, *rows)
-            bay = await stack.enter_async_context(Bay.open(source, sandbox="local"))
+        async def serve(*rows, token=TOKEN, others=None):
+            source, more = write_toy(tmp_path, *rows), []
+            for name, other_rows in (others or {}).items():
+                (tmp_path / name).mkdir()
+                more.append(f"{name}={write_toy(tmp_path / name, *other_rows)}")
+            bay = await stack.enter_async_context(Bay.open(source, *more, sandbox="local"))
             access = Access("127.0.0.1", token)
             listener = stack.enter_context(http.listen("127.0.0.1", 0))
             base = await stack.enter_async_context(http.serving(bay, listener, access))

@@ -2,6 +2,7 @@
 
 import base64
 from html.parser import HTMLParser
+from urllib.parse import urlencode
 
 TOKEN = "the-operator-token"
 SECRET = "MARKER-of-the-key"
@@ -40,3 +41,13 @@ async def read(site, address, status=200, /, **query):
     response = await site.client.get(address, params=query or None)
     assert response.status_code == status, Html(response.text).text
     return Html(response.text)
+
+
+async def visit(page, site, path, /, **query):
+    await page.goto(f"{site.base}{path}?{urlencode({**query, 'token': TOKEN})}")
+
+
+async def follow(page, name):
+    """Clicks the first link that has this in its name."""
+    async with page.expect_navigation():
+        await page.get_by_role("link", name=name).first.click()

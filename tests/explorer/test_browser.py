@@ -2,31 +2,7 @@
 
 from urllib.parse import urlencode
 
-import pytest
-
 from tests.explorer.samples import ATTACK, ODD, PNG, TOKEN
-from tests.support import machine
-
-
-@pytest.fixture(scope="module")
-async def browser():
-    machine.require_module("playwright")
-    from playwright.async_api import async_playwright
-
-    chromium = machine.require_program("chromium")
-    async with async_playwright() as playwright:
-        yield await playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-async def page(browser):
-    async with await browser.new_context() as context:
-        context.set_default_timeout(200_000)  # On a slow machine, a live page pauses for up to 30 s.
-        page, errors = await context.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error.message))
-        page.on("console", lambda entry: entry.type == "error" and errors.append(entry.text))
-        yield page
-    assert [error for error in errors if "status of 401" not in error] == []
 
 
 async def test_from_signing_in_to_a_task_by_treemap_and_keyboard(serve, page):

@@ -19,7 +19,7 @@ lines = st.lists(st.sampled_from(["a", "b", "", "-- a/x", "++ b/x", "diff --git 
 @given(st.lists(st.integers(1, 100_000), min_size=1, max_size=15), st.integers(0, 1000))
 def test_treemap_cells_are_in_proportion_and_do_not_overlap(counts, without):
     total = sum(counts) + without
-    cells = treemap({str(n): count for n, count in enumerate(counts)}, total, most=10, aspect=2)
+    cells = treemap({str(n): count for n, count in enumerate(counts)}, without, aspect=2)
     assert sum(cell.count for cell in cells) == total
     for cell in cells:
         assert cell.width * cell.height == pytest.approx(10_000 * cell.count / total)
@@ -31,7 +31,7 @@ def test_treemap_cells_are_in_proportion_and_do_not_overlap(counts, without):
 
 
 def test_equal_counts_make_squares():
-    assert {(c.width, c.height) for c in treemap(dict.fromkeys("abcd", 1), 4, most=4, aspect=1)} == {(50, 50)}
+    assert {(c.width, c.height) for c in treemap(dict.fromkeys("abcd", 1), 0, aspect=1)} == {(50, 50)}
 
 
 @quick

@@ -109,13 +109,13 @@ def list_files(root: Path, path: str, offset: int, limit: int) -> Files:
     return Files(files=files, total=len(found), next_offset=end if end < len(found) else None)
 
 
-def read_window(root: Path, path: str, offset: int, limit: int | None) -> str:
-    """A window of a text file, or of a document's text."""
+def read_window(root: Path, path: str, offset: int, limit: int | None, plain: bool = False) -> str:
+    """A window of a text file or, unless `plain`, of a document's text."""
     if offset < 0 or (limit is not None and limit < 1):
         raise InputError("offset must not be negative, and limit must be at least 1")
     file, size = _regular_file(root, path)
     most, is_csv = windows.window_size(limit), previews.is_csv(path)
-    if previews.is_document(path) and size <= MAX_RAW_BYTES and not (is_csv and offset):
+    if previews.is_document(path) and size <= MAX_RAW_BYTES and not (plain or (is_csv and offset)):
         text = (previews.preview(path, file.read_bytes()) or "").encode()
         # In a CSV file an offset counts the file's own bytes, so its preview is shown whole or not at all.
         if not is_csv or (0 < len(text) <= most and tokens.fits(text)):

@@ -1,12 +1,13 @@
 """Answering a request for a page: signing in, the routes, and what every response has in common."""
 
-import hmac
+import hashlib
 import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
 from urllib.parse import quote, urlencode
 
+from cachetools import LRUCache
 from starlette.datastructures import QueryParams
 from starlette.requests import Request
 from starlette.responses import RedirectResponse, Response
@@ -15,9 +16,10 @@ from starlette.types import Receive, Scope, Send
 from taskbay.bay import Bay
 from taskbay.model import InfraError, InputError, NotFoundError, describe
 from taskbay.surfaces.access import Access, bearer
-from taskbay.surfaces.explorer import episode_pages, task_pages
+from taskbay.surfaces.explorer import episode_pages, file_pages, task_pages
 from taskbay.surfaces.explorer.pages import ASSETS, Address, Page, render
 from taskbay.surfaces.explorer.run_pages import RunPages
+from taskbay.surfaces.explorer.wording import for_people
 
 _PAGES: dict[str, Callable[[Bay, Address], Awaitable[Page | Response]]] = {
     "/": task_pages.tasksets,
@@ -25,11 +27,11 @@ _PAGES: dict[str, Callable[[Bay, Address], Awaitable[Page | Response]]] = {
     "/random": task_pages.random_task,
     "/task": task_pages.overview,
     "/task/prompt": partial(task_pages.tab, template="prompt"),
-    "/task/files": task_pages.files,
-    "/task/file": task_pages.file,
-    "/task/raw": task_pages.task_file,
-    "/task/tables": task_pages.tables,
-    "/task/table": task_pages.table,
+    "/task/files": file_pages.files,
+    "/task/file": file_pages.file,
+    "/task/raw": file_pages.raw_file,
+    "/task/tables": file_pages.tables,
+    "/task/table": file_pages.table,
     "/task/systems": partial(task_pages.tab, template="systems"),
     "/task/episodes": task_pages.task_episodes,
     "/episodes": episode_pages.listing,
@@ -51,14 +53,15 @@ _HEADERS = {
 }
 _STATUSES = [(NotFoundError, 404), (InputError, 400), (InfraError, 503), (Exception, 500)]
 _MAX_FORM_BYTES = 16_384
+_MAX_SESSIONS = 1000
 
 
 class Explorer:
     def __init__(self, bay: Bay, access: Access) -> None:
         self._bay = bay
         self._access = access
-        # Browsers send a host's cookies to all its ports, so this opens the pages and nothing else.
-        self._session = secrets.token_urlsafe(32)
+        # Browsers send a host's cookies to all its ports, so a session opens the pages and nothing else.
+        self._sessions: LRUCache[bytes, bool] = LRUCache(_MAX_SESSIONS)
         runs = RunPages()
         self._pages = {**_PAGES, "/runs": runs.listing, "/run": runs.run}
 
@@ -68,7 +71,7 @@ class Explorer:
             response = await self._rendered(request, await self._answer(request))
         except Exception as error:
             status = next(status for kind, status in _STATUSES if isinstance(error, kind))
-            response = await self._rendered(request, _problem(status, describe(error)))
+            response = await self._rendered(request, _problem(status, for_people(describe(error))))
         for name, value in _HEADERS.items():
             response.headers.setdefault(name, value)
         await response(scope, receive, send)
@@ -91,11 +94,12 @@ class Explorer:
         return await render(answer, request, has_session=self._has_session(request))
 
     def _has_session(self, request: Request) -> bool:
-        return hmac.compare_digest(request.cookies.get(_cookie(request), "").encode(), self._session.encode())
+        return self._sessions.get(_session_key(request), False)
 
     async def _check_access(self, request: Request) -> Page | Response | None:
         """What to answer in place of the page, if anything. The operator's token buys a cookie."""
         if request.method == "POST" and request.scope["path"] == "/sign-out":
+            self._sessions.pop(_session_key(request), None)
             response = RedirectResponse("/", 303)
             response.delete_cookie(_cookie(request))
             return response
@@ -116,8 +120,12 @@ class Explorer:
         path = "/" + quote(request.scope["path"].lstrip("/"))  # Two slashes would name another host.
         response = RedirectResponse(f"{path}?{query}" if query else path, 303)
         if self._access.operator_token is not None:
+            # Or the cookie that this one replaces would outlive signing out.
+            self._sessions.pop(_session_key(request), None)
+            session = secrets.token_urlsafe(32)
+            self._sessions[_hashed(session)] = True
             secure = request.scope["scheme"] == "https"
-            response.set_cookie(_cookie(request), self._session, httponly=True, samesite="lax", secure=secure)
+            response.set_cookie(_cookie(request), session, httponly=True, samesite="lax", secure=secure)
         return response
 
 
@@ -128,6 +136,15 @@ def _problem(status: int, message: str) -> Page:
 def _cookie(request: Request) -> str:
     """Named by port, so that signing in to one server does not sign out of another."""
     return f"taskbay-{request.scope['server'][1]}"
+
+
+def _session_key(request: Request) -> bytes:
+    return _hashed(request.cookies.get(_cookie(request), ""))
+
+
+def _hashed(session: str) -> bytes:
+    """So that the time which a look-up takes tells nothing of a session."""
+    return hashlib.sha256(session.encode()).digest()
 
 
 async def _posted_token(request: Request) -> str | None:

@@ -70,7 +70,7 @@ def plot(rewards: Mapping[str, float]) -> Plot:
 @dataclass(frozen=True)
 class Cell:
     value: str | None
-    """None stands for all the values that have no cell of their own."""
+    """None stands for the tasks that are in no other cell."""
     count: int
     x: float
     y: float
@@ -78,14 +78,14 @@ class Cell:
     height: float
 
 
-def treemap(counts: Mapping[str, int], total: int, *, most: int, aspect: float) -> list[Cell]:
-    """Cells for the `most` commonest values among `total` tasks, squarest at this width to height.
+def treemap(counts: Mapping[str, int], others: int, *, aspect: float) -> list[Cell]:
+    """A cell for each value and one for the `others`, squarest at this width to height.
 
     The layout is the squarified one of Bruls, Huizing and van Wijk.
     """
-    items: list[tuple[str | None, int]] = [*sorted(counts.items(), key=lambda item: -item[1])[:most]]
-    if (rest := max(total, sum(counts.values())) - sum(count for _, count in items)) > 0:
-        items.append((None, rest))
+    items: list[tuple[str | None, int]] = [*sorted(counts.items(), key=lambda item: -item[1])]
+    if others:
+        items.append((None, others))
     cells, left, top = [], 0.0, 0.0
     while items:
         width, height = 100 - left, 100 - top

@@ -7,6 +7,7 @@ from pydantic import BaseModel, JsonValue, ValidationError
 from starlette.responses import PlainTextResponse, Response
 
 from taskbay.bay import Bay
+from taskbay.catalog.previews import image_type
 from taskbay.episodes.views import Status
 from taskbay.model import InputError, NotFoundError, TaskbayError, as_text, explain, printable, suggest
 from taskbay.runs.reports.exports import PATCH
@@ -43,6 +44,7 @@ async def episode(bay: Bay, here: Address) -> Page:
         "episode": detail,
         "title": title,
         "patch": None if patch is None else as_text(patch[:_PATCH_BYTES]),
+        "images": [name for name in detail.files if image_type(await bay.read_episode_file(detail.episode, name))],
         "patch_is_cut": len(patch or b"") > _PATCH_BYTES,
         "pager": here.pager(detail.steps, total, _STEPS),
     }

@@ -1,32 +1,27 @@
 """What pages are made with: addresses, templates, the few static files, and downloads."""
 
 import hashlib
-import re
-from collections.abc import Sized
+from collections.abc import Awaitable, Callable, Sequence, Sized
 from pathlib import Path, PurePosixPath
+from typing import TypeVar
 from urllib.parse import quote, urlencode
 
 from anyio import to_thread
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from jinja2.runtime import Macro
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, Response
 
+from taskbay.catalog.previews import SIGNATURE_BYTES, image_type
 from taskbay.model import InputError, printable
 from taskbay.surfaces.explorer import diffs, wording
-from taskbay.surfaces.explorer.charts import treemap
 
+ItemT = TypeVar("ItemT")
 _Pairs = list[tuple[str, object]]
 _FOLDER = Path(__file__).parent
 _ASSET_TYPES = {"explorer.css": "text/css", "explorer.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _ASSET_HEADERS = {"Cache-Control": "max-age=86400"}
 _STATUS_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 405: {"Allow": "GET, HEAD"}}
-_SIGNATURES = {
-    "image/png": rb"\x89PNG\r\n\x1a\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"(?s)RIFF....WEBP",
-}
 
 
 def url(path: str, /, **query: object) -> str:
@@ -35,7 +30,7 @@ def url(path: str, /, **query: object) -> str:
 
 
 class Pager:
-    """Where a page of `shown` items stands in a list. Bay may give fewer than the `size` asked for."""
+    """Where a page of `shown` items stands in a list."""
 
     def __init__(self, offset: int, shown: int, total: int, size: int) -> None:
         self.offset, self.shown, self.total, self.size = offset, shown, total, size
@@ -58,6 +53,11 @@ class Address:
             raise InputError(f"this address needs ?{name}=")
         return self.query[name]
 
+    def prefixed(self, prefix: str) -> dict[str, list[str]]:
+        """The values of each parameter whose name starts so, by the rest of its name."""
+        names = [name for name in self.query if name.startswith(prefix)]
+        return {name.removeprefix(prefix): self.query.getlist(name) for name in names}
+
     @property
     def offset(self) -> int:
         text = self.query.get("offset", "0")
@@ -68,8 +68,23 @@ class Address:
     def pager(self, shown: Sized, total: int, size: int) -> Pager:
         return Pager(self.offset, len(shown), total, size)
 
+    def page_of(self, items: Sequence[ItemT], size: int) -> tuple[Sequence[ItemT], Pager]:
+        shown = items[self.offset : self.offset + size]
+        return shown, self.pager(shown, len(items), size)
+
+    async def filled_page(
+        self, read: Callable[[int, int], Awaitable[tuple[Sequence[ItemT], int]]], size: int
+    ) -> tuple[list[ItemT], Pager]:
+        """`read(offset, limit)` gives items and their total. Bay cuts its pages to fit a model: this reads on."""
+        shown: list[ItemT] = []
+        while True:
+            items, total = await read(self.offset + len(shown), size - len(shown))
+            shown += items
+            if not items or len(shown) >= min(size, total - self.offset):
+                return shown, self.pager(shown, total, size)
+
     def but(self, path: str | None = None, /, **changes: object) -> str:
-        """None takes a parameter out. Any change goes back to the first page."""
+        """None takes a parameter out, and a list repeats it. Any change goes back to the first page."""
         kept = [pair for pair in self._pairs if pair[0] not in ("offset", *changes)]
         return _joined(path or self.path, [*kept, *changes.items()])
 
@@ -79,7 +94,7 @@ class Address:
 
 
 def _joined(path: str, pairs: _Pairs) -> str:
-    query = urlencode([pair for pair in pairs if pair[1] is not None], safe="/", errors="replace")
+    query = urlencode([pair for pair in pairs if pair[1] is not None], doseq=True, safe="/", errors="replace")
     return f"{path}?{query}" if query else path
 
 
@@ -105,10 +120,8 @@ _templates = Environment(
 _templates.globals.update(
     url=url,
     asset=lambda name: url(f"/static/{name}", v=_ASSETS_VERSION),
-    treemap=treemap,
     read_patch=diffs.read_patch,
     compare=diffs.compare,
-    is_image=lambda name: name.lower().endswith((".png", ".jpg", ".jpeg", ".gif", ".webp")),
 )
 _templates.filters.update({function.__name__: function for function in wording.FILTERS})
 # Every template may use the macros of parts.html.
@@ -123,12 +136,20 @@ async def render(page: Page, request: Request, *, has_session: bool) -> Response
     return HTMLResponse(printable(html), page.status, _STATUS_HEADERS.get(page.status))
 
 
-def download(name: str, data: bytes) -> Response:
+def download(name: str, content: bytes | Path) -> Response:
     """Shows a raster image, and only ever saves anything else. The bytes decide: an agent picks any name."""
-    image = next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
+    image = image_type(first_bytes(content) if isinstance(content, Path) else content)
     filename = quote(PurePosixPath(name).name, safe="")
     headers = {
         "Content-Disposition": f"{'inline' if image else 'attachment'}; filename*=UTF-8''{filename}",
         "Content-Security-Policy": "default-src 'none'; sandbox",
     }
-    return Response(data, headers=headers, media_type=image or "application/octet-stream")
+    media_type = image or "application/octet-stream"
+    if isinstance(content, Path):
+        return FileResponse(content, headers=headers, media_type=media_type)
+    return Response(content, headers=headers, media_type=media_type)
+
+
+def first_bytes(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(SIGNATURE_BYTES)

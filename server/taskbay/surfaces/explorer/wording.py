@@ -1,16 +1,35 @@
 """Numbers, times, values and Markdown as people read them."""
 
 import json
+import re
 import time
 from datetime import UTC, datetime
 
 from markdown_it import MarkdownIt
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 _UNITS = [(86400, "d"), (3600, "h"), (60, "min")]
 _MAX_CHARACTERS = 100_000
 # The page's own headings are h1 and h2.
 _HEADINGS = {"h1": "h3", "h2": "h4", "h3": "h5", "h4": "h6", "h5": "h6"}
+_MARKED = re.compile(
+    r"(?P<fenced>^ {0,3}```[^`\n]*\n(?s:.*?)(?:^ {0,3}```[ \t\r]*$\n?|\Z))"
+    r"|(?P<heading>^#{2,6} .*)"
+    r"|(?P<code>`[^`\n]+`)"
+    r"|(?P<link>https?://[^\s<>\"'`()\[\]]*[^\s<>\"'`()\[\].,;:])",
+    re.MULTILINE,
+)
+_MARKUP = {
+    "fenced": Markup('<code class="fenced">{0}</code>'),
+    "heading": Markup("<b>{0}</b>"),
+    "code": Markup("<code>{0}</code>"),
+    "link": Markup('<a href="{0}" rel="noreferrer nofollow">{0}</a>'),
+}
+# Bay's messages are written for a model, and may end in a clause on which tool to call next.
+_TOOL_ADVICE = re.compile(
+    r"[:;] [^:;.\]]{0,80}\b(?:list_(?:tasksets|task_files|episodes)|search_tasks|(?:start|get|end)_episode|run_sql)"
+    r"\b[^:;.\]]*"
+)
 
 
 def thousands(count: int) -> str:
@@ -27,6 +46,19 @@ def reward(value: float) -> str:
     if short != value and short == round(short):
         return repr(value)
     return f"{short:zg}"
+
+
+def money(dollars: float | None) -> str:
+    """A cost that is not known, or is very small, must not pass for 0."""
+    if dollars is None:
+        return "–"
+    if 0 < dollars < 0.0001:
+        return "<$0.0001"
+    return f"${dollars:.4f}" if 0 < dollars < 1 else f"${dollars:,.2f}"
+
+
+def signed(value: float | None) -> str:
+    return "–" if value is None else f"{value:+z.3f}"
 
 
 def mean(value: float | None) -> str:
@@ -74,6 +106,19 @@ def label(name: str) -> str:
     return name.replace("_", " ").capitalize() if name.islower() else name
 
 
+def for_people(message: str) -> str:
+    return _TOOL_ADVICE.sub("", message)
+
+
+def verbatim(text: str) -> Markup:
+    """Every character of a text that may or may not be Markdown, with its code, headings and links marked."""
+    parts, end = [], 0
+    for found in _MARKED.finditer(text):
+        parts += [escape(text[end : found.start()]), _MARKUP[str(found.lastgroup)].format(found[0])]
+        end = found.end()
+    return Markup().join([*parts, text[end:]])
+
+
 class _Markdown(MarkdownIt):
     def validateLink(self, url: str) -> bool:
         return url.lower().startswith(("https://", "http://"))
@@ -83,7 +128,7 @@ _markdown = _Markdown("js-default", {"html": False, "breaks": True}).disable("im
 
 
 def prose(text: str) -> Markup:
-    """Markdown from task sets, with no HTML, no images and no links but plain ones to the web."""
+    """An adapter's Markdown, which quotes its task: with no HTML, no images and no links but plain ones to the web."""
     if len(text) > _MAX_CHARACTERS:
         return Markup("<pre>{}</pre>").format(text)
     tokens = _markdown.parse(text)
@@ -98,4 +143,7 @@ def prose(text: str) -> Markup:
     return Markup(_markdown.renderer.render(tokens, _markdown.options, {}))
 
 
-FILTERS = (thousands, counted, reward, mean, duration, age, ago, timestamp, plain, fact, label, prose)
+FILTERS = (
+    *(thousands, counted, reward, money, signed, mean, duration, age, ago, timestamp),
+    *(plain, fact, label, for_people, verbatim, prose),
+)

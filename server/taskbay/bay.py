@@ -341,9 +341,11 @@ class Bay:
             return Files(files=[], total=0, next_offset=None)
         return await run_sync(files.list_files, root, path, offset, limit)
 
-    async def read_task_file(self, task: str, path: str, offset: int = 0, limit: int | None = None) -> str:
-        """`offset` and `limit` count bytes."""
-        return await run_sync(files.read_window, await self._workspace(task), path, offset, limit)
+    async def read_task_file(
+        self, task: str, path: str, offset: int = 0, limit: int | None = None, *, plain: bool = False
+    ) -> str:
+        """`offset` and `limit` count bytes. With `plain`, a document is not previewed."""
+        return await run_sync(files.read_window, await self._workspace(task), path, offset, limit, plain)
 
     async def read_task_bytes(self, task: str, path: str) -> bytes:
         return await run_sync(files.read_bytes, await self._workspace(task), path)

@@ -108,7 +108,7 @@ def _matching(taskset: Taskset, query: str) -> tuple[int, str]:
     """The tasks that `query` finds, and the words to rank them by. The index has ids, and not refs."""
     index = taskset.snapshot.index
     prefix, slash, rest = query.strip().partition("/")
-    if not slash or prefix not in (taskset.name, taskset.source.path.name):
+    if not slash or prefix != taskset.name:
         return index.matching(query), query
     position = index.position(rest)
     if named := index.named("alias", rest) if position is None else [position]:

@@ -44,7 +44,9 @@ async def episode(bay: Bay, here: Address) -> Page:
         "episode": detail,
         "title": title,
         "patch": None if patch is None else as_text(patch[:_PATCH_BYTES]),
-        "images": [name for name in detail.files if image_type(await bay.read_episode_file(detail.episode, name))],
+        "images": [
+            name for name in detail.files if image_type(await bay.read_episode_file(detail.episode, name))
+        ],
         "patch_is_cut": len(patch or b"") > _PATCH_BYTES,
         "pager": here.pager(detail.steps, total, _STEPS),
     }

@@ -75,7 +75,7 @@ class Address:
     async def filled_page(
         self, read: Callable[[int, int], Awaitable[tuple[Sequence[ItemT], int]]], size: int
     ) -> tuple[list[ItemT], Pager]:
-        """`read(offset, limit)` gives items and their total. Bay cuts its pages to fit a model: this reads on."""
+        """`read(offset, limit)` gives items and their total. It may give fewer, to fit a model."""
         shown: list[ItemT] = []
         while True:
             items, total = await read(self.offset + len(shown), size - len(shown))

@@ -38,7 +38,13 @@ class Search:
 
     async def hits(self, bay: Bay, limit: int = 0, offset: int = 0, values: int = _FACET_VALUES) -> Hits:
         return await bay.search_tasks(
-            self.words, self.taskset, self.filters, limit, str(offset), facet_values=values, without=self.without
+            self.words,
+            self.taskset,
+            self.filters,
+            limit,
+            str(offset),
+            facet_values=values,
+            without=self.without,
         )
 
     async def count(self, bay: Bay) -> int:
@@ -52,12 +58,14 @@ class Search:
     async def treemap(
         self, bay: Bay, facet: str, counts: Mapping[str, int], most: int, aspect: float
     ) -> list[tuple[Cell, str]]:
-        """Each cell with its address. A task may have several values or none, so the others are searched for."""
+        """Each cell with its address. A task may have many values or none, so the rest are searched for."""
         shown = dict(Counter(counts).most_common(most))
         others = replace(self, without={**self.without, facet: [*self.without.get(facet, ()), *shown]})
         cells = []
         for cell in treemap(shown, await others.count(bay), aspect=aspect):
-            search = others if cell.value is None else replace(self, filters={**self.filters, facet: [cell.value]})
+            search = (
+                others if cell.value is None else replace(self, filters={**self.filters, facet: [cell.value]})
+            )
             cells.append((cell, search.address()))
         return cells
 
@@ -122,7 +130,9 @@ def _main_facet(facets: FacetCounts, total: int) -> str | None:
 
 async def overview(bay: Bay, here: Address) -> Page:
     ref = here.required("ref")
-    return await tab(bay, here, "overview", grading=await bay.get_grading(ref), verdicts=await bay.task_verdicts(ref))
+    return await tab(
+        bay, here, "overview", grading=await bay.get_grading(ref), verdicts=await bay.task_verdicts(ref)
+    )
 
 
 async def task_episodes(bay: Bay, here: Address) -> Page:

@@ -27,8 +27,9 @@ _MARKUP = {
 }
 # Bay's messages are written for a model, and may end in a clause on which tool to call next.
 _TOOL_ADVICE = re.compile(
-    r"[:;] [^:;.\]]{0,80}\b(?:list_(?:tasksets|task_files|episodes)|search_tasks|(?:start|get|end)_episode|run_sql)"
-    r"\b[^:;.\]]*"
+    r"[:;] [^:;.\]]{0,80}"
+    r"\b(?:list_(?:tasksets|task_files|episodes)|search_tasks|(?:start|get|end)_episode|run_sql)\b"
+    r"[^:;.\]]*"
 )
 
 
@@ -128,7 +129,7 @@ _markdown = _Markdown("js-default", {"html": False, "breaks": True}).disable("im
 
 
 def prose(text: str) -> Markup:
-    """An adapter's Markdown, which quotes its task: with no HTML, no images and no links but plain ones to the web."""
+    """An adapter's Markdown, with no HTML, no images and no links but plain ones to the web."""
     if len(text) > _MAX_CHARACTERS:
         return Markup("<pre>{}</pre>").format(text)
     tokens = _markdown.parse(text)

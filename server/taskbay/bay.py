@@ -4,7 +4,16 @@ import logging
 import math
 import secrets
 import shutil
-from collections.abc import AsyncIterator, Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Hashable,
+    Iterable,
+    Mapping,
+    Sequence,
+)
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -688,6 +697,14 @@ class Bay:
         else:
             await self.view_episode(episode)
         self.episodes.store.annotate(episode, notes, files or {})
+
+    def before_hand_in(self, episode: str, settle: Callable[[], Awaitable[object]]) -> None:
+        """Has `settle` awaited whenever an open episode's turn ends, before its work is collected.
+
+        It is a harness's last chance to annotate. A note `outage` then makes any reward under 1 null.
+        """
+        if live := self.episodes.live.get(episode):
+            live.before_hand_in = settle
 
     def live_episode(self, episode: str) -> EpisodeView | None:
         """As `view_episode`, at once, if the episode is open on this server."""

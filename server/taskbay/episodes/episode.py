@@ -27,7 +27,7 @@ from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.faults import Fault, GradingError, Run
-from taskbay.grading.machine import explained_by_disk
+from taskbay.grading.machine import explained_by_disk, explained_by_outage
 from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
 from taskbay.model import (
     BusyError,
@@ -78,6 +78,7 @@ class Episode:
         self.id = view.episode
         self.task = served.task
         self.lacks_solution = False
+        self.before_hand_in: Callable[[], Awaitable[object]] | None = None
         self._view = view
         self.served = served
         self._provider = cleanup.provider
@@ -285,6 +286,8 @@ class Episode:
             group.start_soon(watch_for_a_stop)
             with shield, exits_as_errors():
                 await self._calls.stop(ending.grace_seconds)
+                if self.before_hand_in:
+                    await self.before_hand_in()
                 collected = await self._collect(session, ending)
                 if isinstance(collected, Submission):
                     await self._save(collected)
@@ -343,6 +346,8 @@ class Episode:
         await self._close_session()
         if self._calls.met_full_disk and not self._lease.overrun:
             run = explained_by_disk(run, Fault.MACHINERY)
+        if outage := self._view.notes.get("outage"):
+            run = explained_by_outage(run, str(outage))
         if self._view.reference and run.has_verdict:  # A check reports what the grader said.
             return final_outcome(run)
         return await self._grader.decide(run)

@@ -129,6 +129,14 @@ def explained_by_disk(run: Run, fault: Fault | None) -> Run:
     return replace(run, failure=fault, reason=reason, info=info)
 
 
+def explained_by_outage(run: Run, outage: str) -> Run:
+    """An agent whose model was down keeps a full reward. Anything less says nothing about it."""
+    if run.fault is None and run.reward >= 1:
+        return run
+    info = {"raw_reward": run.reward, **run.info} if run.has_verdict else run.info
+    return replace(run, failure=Fault.UNGRADABLE, reason=outage, info=info)
+
+
 def explained_by_overrun(run: Run, overrun: str) -> Run:
     """Going over the disk limit earns nothing, whatever the grader had said by then."""
     info = {"raw_reward": run.reward, **run.info} if run.has_verdict else {}

@@ -21,7 +21,7 @@ mount --bind "$HOME/ids" /etc/subuid && mount --bind "$HOME/ids" /etc/subgid &&
 CHOSEN = (
     "users_hold or processes_are_limited or limited_or_refused or kill_from_outside or another_user_hides "
     "or outlive_their_parent and None or killed_servers or dockers_capabilities or someone_elses "
-    "or public_network"
+    "or public_network or door_outlives"
 )
 
 

@@ -8,12 +8,15 @@ from platform import machine
 from typing import ClassVar, Literal
 
 import anyio
-from anyio.abc import ByteStream
+from anyio.abc import AsyncResource, ByteStream
+from pydantic import Field
 
 from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError, as_text
 
 Network = Literal["none", "public"]
-Feature = Literal["builds", "services", "users", "network", "limits", "restrictions", "platforms", "forks"]
+Feature = Literal[
+    "builds", "services", "users", "network", "limits", "restrictions", "platforms", "forks", "doors"
+]
 Progress = Callable[[str], None]
 MAX_TRANSFER_BYTES = 256 * 2**20
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -93,6 +96,8 @@ class SandboxSpec(Frozen):
     """Whether the task relies on two users being kept apart."""
     services: tuple["Service", ...] = ()
     """Side containers, started in this order, each healthy before the next, on a network of their own."""
+    has_door: bool = Field(default=False, repr=False)
+    """Whether `Sandbox.listen` will be called."""
 
 
 class Service(Frozen):
@@ -167,6 +172,20 @@ class CpuUse:
     """
     is_runnable: bool
     """Whether any of them is running, or waiting for a processor or the disk, at this moment."""
+
+
+class Door(AsyncResource):
+    """A port on a sandbox's own 127.0.0.1, whose connections come to us. Closing it ends them too."""
+
+    port: int
+
+    @abstractmethod
+    async def accept(self) -> ByteStream:
+        """The next connection, for one caller at a time.
+
+        Raises `anyio.ClosedResourceError` once the door or its sandbox has been closed, and `InfraError`
+        if the door has failed, which nothing inside can cause.
+        """
 
 
 class Sandbox(ABC):
@@ -274,6 +293,13 @@ class Sandbox(ABC):
         """New sandboxes with this one's files as they are now, and no processes. They outlive it."""
         raise InfraError("this sandbox cannot be forked")
 
+    async def listen(self, port: int = 0) -> Door:
+        """Opens a door at `port`, or at any free one. Raises `OSError` if that port is taken.
+
+        It needs no network and no program in the image. It outlives `kill_processes`, and no fork has it.
+        """
+        raise InfraError("this sandbox has no door to the server")
+
     async def set_network(self, network: Network) -> None:
         raise InfraError("this sandbox cannot change its network")
 
@@ -347,6 +373,7 @@ class Provider(ABC):
             ("limits", "a memory limit", spec.memory_mb is not None),
             ("restrictions", "dropped privileges or a read-only system", is_restricted),
             ("platforms", f"the platform {spec.platform}", not is_native(spec.platform)),
+            ("doors", "a door to allowed hosts or to a model", spec.has_door),
         ]
         if unmet := [need for feature, need, is_asked in needs if is_asked and feature not in self.features]:
             return f"the {self.name} sandbox cannot give {' or '.join(unmet)}: use --sandbox docker"

@@ -15,6 +15,7 @@ from anyio.abc import ByteStream
 from taskbay.model import InfraError
 from taskbay.sandboxes.base import Progress, SandboxBrokenError, SandboxFileError, SandboxSpec
 from taskbay.sandboxes.channel import Channel, ChannelClosedError, PipeStream
+from taskbay.sandboxes.door.relay import HostRelay
 from taskbay.sandboxes.folder_forks import ForkableSandbox, run_copy
 from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
 from taskbay.sandboxes.pool import SWEEP_SECONDS
@@ -103,6 +104,9 @@ class LocalSandbox(ForkableSandbox):
             raise SandboxBrokenError("the sandbox's folder has been deleted")
         return _Shell(self._environment())
 
+    async def start_relay(self) -> ByteStream:
+        return HostRelay()
+
     async def halt(self) -> None:
         channel = Channel(_Shell(self._environment()))
         async with channel.stream:
@@ -129,7 +133,7 @@ class LocalSandbox(ForkableSandbox):
 class LocalProvider(FolderProvider):
     name = "local"
     isolates = False
-    features = frozenset({"forks"})
+    features = frozenset({"forks", "doors"})
     sandbox_class = LocalSandbox
 
     async def obstacle(self, spec: SandboxSpec | None = None) -> str | None:

@@ -14,13 +14,16 @@ from taskbay.model import MAX_RESULT_BYTES, InfraError, InputError, as_text
 from taskbay.sandboxes.base import (
     MAX_TRANSFER_BYTES,
     Chunk,
+    Door,
     Result,
     Sandbox,
     SandboxBrokenError,
     SandboxFileError,
     SandboxFileMissingError,
+    SandboxLostError,
 )
 from taskbay.sandboxes.channel import MAX_FRAME_BYTES, Capture, ChannelClosedError, Reply
+from taskbay.sandboxes.door.relay import RelayedDoor
 from taskbay.sandboxes.pool import ANSWER_SECONDS, ChannelPool
 
 ROOT = "0"
@@ -39,10 +42,11 @@ class ShellSandbox(Sandbox):
     def __init__(self, handle: str, workdir: str) -> None:
         self.handle = handle
         self.workdir = workdir
-        self.channels = ChannelPool(self.open_shell, self.restart)
+        self.channels = ChannelPool(self.open_shell, self._restart_with_doors)
         self.known_users: set[str] = set()
         """The users that existed before any command ran."""
         self._own_names: set[str] = set()
+        self._doors: list[RelayedDoor] = []
 
     @abstractmethod
     async def open_shell(self, user: str | None) -> ByteStream:
@@ -55,6 +59,10 @@ class ShellSandbox(Sandbox):
     @abstractmethod
     async def remove(self) -> None:
         """Ends all processes and removes all files, if there still are any."""
+
+    async def start_relay(self) -> ByteStream:
+        """For `doors`: the stdin and stdout of `door/program.py`, run in the sandbox's network alone."""
+        raise InfraError("this sandbox has no door to the server")
 
     def locate(self, path: str) -> str:
         """The absolute path for a file operation."""
@@ -176,6 +184,18 @@ class ShellSandbox(Sandbox):
         except ChannelClosedError as error:
             raise ConnectionRefusedError(f"nothing in the sandbox answers at {host}:{port}") from error
 
+    async def listen(self, port: int = 0) -> Door:
+        door = RelayedDoor(self.start_relay, port)
+        # A sandbox that has stopped has no network to join. This restarts it, or says why it cannot.
+        await self.answers()
+        self._doors = [*(each for each in self._doors if not each.is_closed), door]
+        try:
+            await door.open()
+        except BaseException:
+            await door.aclose()
+            raise
+        return door
+
     async def kill_processes(self) -> None:
         """For a sandbox with a process namespace of its own."""
         restarts = self.channels.restarts
@@ -188,7 +208,20 @@ class ShellSandbox(Sandbox):
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
             await self.channels.close()
+            for door in self._doors:
+                await door.aclose()
             await self.remove()
+
+    async def _restart_with_doors(self) -> None:
+        await self.restart()
+        for door in self._doors:
+            try:
+                await door.open()
+            except SandboxLostError:
+                raise
+            except (InfraError, OSError) as error:
+                # What an agent has left can stop the sandbox again at once, or take the port.
+                raise SandboxBrokenError(f"the sandbox's door cannot be opened again: {error}") from error
 
     def _new_job(self) -> str:
         return f"{self.handle}.{secrets.token_hex(6)}"

@@ -30,6 +30,7 @@ from taskbay.sandboxes.base import (
 )
 from taskbay.sandboxes.bubblewrap.rootfs import can_stack, for_one_user
 from taskbay.sandboxes.channel import ChannelClosedError
+from taskbay.sandboxes.door.relay import HostRelay
 from taskbay.sandboxes.files import digest, draft_folder
 from taskbay.sandboxes.folder_forks import ForkableSandbox, run_copy
 from taskbay.sandboxes.folders import FolderProvider, FolderSandbox, Record, signal_reset
@@ -161,6 +162,13 @@ class BubblewrapSandbox(ForkableSandbox):
                     raise ChannelClosedError(message) from error
             raise
 
+    async def start_relay(self) -> ByteStream:
+        if self.record.public:
+            return HostRelay()
+        if not (pid := self._init_pid()):
+            raise InfraError(f"the sandbox {self.handle} is not running")
+        return HostRelay(["nsenter", f"--target={pid}", "--user", "--preserve-credentials", "--net"])
+
     async def _launch(self) -> None:
         with ExitStack() as stack:
             # In a file, as the variables may be secrets and any user can see a command line.
@@ -213,7 +221,7 @@ def program() -> str:
 class BubblewrapProvider(FolderProvider):
     name = "bubblewrap"
     rank = 10
-    features = frozenset({"forks"})
+    features = frozenset({"forks", "doors"})
     sandbox_class = BubblewrapSandbox
 
     def __init__(self, tenant: Tenant) -> None:
@@ -231,6 +239,8 @@ class BubblewrapProvider(FolderProvider):
         self._works = True
         if spec and isinstance(spec.image, str) and (obstacle := await self._image_obstacle(spec.image)):
             return obstacle
+        if spec and spec.has_door and not shutil.which("nsenter"):
+            return "a door out of a bubblewrap sandbox needs nsenter: install the package `util-linux`"
         return await super().obstacle(spec)
 
     async def _image_obstacle(self, image: str) -> str | None:

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 HOME_LABEL = "taskbay.home"
-BUILDS, SNAPSHOTS = "taskbay-build", "taskbay-setup"
+BUILDS, SNAPSHOTS, DOORS = "taskbay-build", "taskbay-setup", "taskbay-door"
 # A tenth of the disk is left for sandboxes to write to, but no more than this.
 MAX_SPARE_BYTES = 2 * 2**30
 FULL_BYTES, WATCH_SECONDS = 256 * 2**20, 0.05
@@ -204,7 +204,8 @@ class Cache:
         ours = {"label": f"{HOME_LABEL}={self._home}"}
         images = await self._engine.call(lambda api: api.images(filters=ours))
         tags = [(tag, image["Id"]) for image in images for tag in image["RepoTags"] or ()]
-        return [(tag, image_id) for tag, image_id in tags if tag.partition(":")[0] in (BUILDS, SNAPSHOTS)]
+        kinds = (BUILDS, SNAPSHOTS, DOORS)
+        return [(tag, image_id) for tag, image_id in tags if tag.partition(":")[0] in kinds]
 
     async def _layers_of(self, image_id: str) -> dict[str, int]:
         """Their sizes, each under a name that it has in every image that shares it."""

@@ -29,6 +29,7 @@ from taskbay.sandboxes.base import (
     SandboxLostError,
 )
 from taskbay.sandboxes.channel import ChannelClosedError
+from taskbay.sandboxes.docker import door
 from taskbay.sandboxes.docker.cache import HOME_LABEL
 from taskbay.sandboxes.docker.engine import (
     Engine,
@@ -38,6 +39,7 @@ from taskbay.sandboxes.docker.engine import (
     EngineWatch,
     create_network,
     disk_usage,
+    remove_container,
 )
 from taskbay.sandboxes.pool import ANSWER_SECONDS
 from taskbay.sandboxes.shell import ROOT, ShellSandbox
@@ -336,6 +338,15 @@ class Container(ShellSandbox):
         except OSError:
             return False
 
+    async def start_relay(self) -> ByteStream:
+        labels = {name: self.labels[name] for name in (HOME_LABEL, SERVER_LABEL, SANDBOX_LABEL)}
+        try:
+            return await door.start_relay(self._engine, self.handle, labels)
+        except InfraError as error:
+            if cause := await self._loss():
+                raise SandboxLostError(cause) from error
+            raise
+
     async def set_network(self, network: Network) -> None:
         if not self.metadata.switches_network:
             raise InfraError("this sandbox was not started with `switches_network`")
@@ -402,14 +413,6 @@ async def take_over(
     container = kind(engine, name, labels)
     container.note_start(found)
     return container
-
-
-async def remove_container(engine: Engine, name: str) -> None:
-    try:
-        await engine.find(lambda api: api.remove_container(name, v=True, force=True))
-    except EngineRefusedError as error:
-        if "already in progress" not in str(error):
-            raise
 
 
 async def remove_fork_images(engine: Engine, images: Sequence[str]) -> None:

@@ -232,6 +232,14 @@ class EngineStream(PipeStream):
         self._socket.close()
 
 
+async def remove_container(engine: Engine, name: str) -> None:
+    try:
+        await engine.find(lambda api: api.remove_container(name, v=True, force=True))
+    except EngineRefusedError as error:
+        if "already in progress" not in str(error):
+            raise
+
+
 def disk_usage(api: "APIClient", kind: str) -> dict[str, Any]:
     """`docker system df` of one kind. The SDK's own call measures all, as engines before 23 do anyway."""
     url = f"{api.base_url}/v{api.api_version}/system/df"

@@ -79,8 +79,15 @@ class Holder:
 
     def enter(self, command: Command) -> Command:
         """`command` as it runs beside the holder: as root, in the sandbox's folder, outside the container."""
+        return [*self._nsenter(), "--mount", "--pid", "--wd", *command]
+
+    def enter_network(self, pid: str) -> list[str]:
+        """What runs a command of the host's in the network of that process."""
+        return [*self._nsenter(), f"--net={self.process(pid)}/ns/net"]
+
+    def _nsenter(self) -> list[str]:
         user = ["--user", "--preserve-credentials"] if programs.is_rootless() else []
-        return ["nsenter", f"--target={self.find()}", *user, "--mount", "--pid", "--wd", *command]
+        return ["nsenter", f"--target={self.find()}", *user]
 
     def process(self, pid: str) -> Path:
         """The /proc folder of a process, by its id in the holder's namespace."""

@@ -63,7 +63,7 @@ class OciProvider(Provider):
 
     @property
     def features(self) -> list[Feature]:  # type: ignore[override]
-        found: list[Feature] = ["builds", "users", "restrictions", "forks"]
+        found: list[Feature] = ["builds", "users", "restrictions", "forks", "doors"]
         if not network.lack():
             found.append("network")
         if not self._proven or self._proven.has_cgroups:

@@ -29,6 +29,7 @@ from taskbay.sandboxes.base import (
 )
 from taskbay.sandboxes.channel import PipeStream
 from taskbay.sandboxes.disk_limits import OwnDiskSpace
+from taskbay.sandboxes.door.relay import HostRelay
 from taskbay.sandboxes.folders import RECORD
 from taskbay.sandboxes.oci import cgroups, disks, network, programs
 from taskbay.sandboxes.oci.config import READY, Record, container_config, container_name, process_config
@@ -202,6 +203,11 @@ class OciSandbox(ShellSandbox):
             raise SandboxLostError(f"the sandbox {self.handle} was killed from outside")
 
     # --- Network ---
+
+    async def start_relay(self) -> ByteStream:
+        if self.record.shares_network:
+            return HostRelay()
+        return HostRelay(self.holder.enter_network(self._init_pid()))
 
     async def set_network(self, network: Network) -> None:
         if not self.record.switches_network:

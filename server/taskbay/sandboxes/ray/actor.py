@@ -21,7 +21,7 @@ from filelock import FileLock
 from platformdirs import user_data_path
 
 from taskbay.model import InfraError, TaskbayError, sole_cause
-from taskbay.sandboxes.base import Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
+from taskbay.sandboxes.base import Door, Provider, Sandbox, SandboxLostError, SandboxSpec, Tenant
 from taskbay.sandboxes.channel import STREAM_ERRORS
 from taskbay.sandboxes.files import is_held
 from taskbay.sandboxes.providers import make_provider
@@ -30,7 +30,7 @@ from taskbay.sandboxes.ray.uploads import UploadCache
 log = logging.getLogger(__name__)
 
 Address = tuple[str, ...]
-"""Whose method a call is for: one of those below, or a sandbox's handle and maybe a service or stream."""
+"""Whose method a call is for: one of those below, or a sandbox's, or its service, door or stream."""
 ACTOR, PROVIDER, UPLOADS = ("actor",), ("provider",), ("uploads",)
 
 # Where the errors that callers tell apart are. A provider's own arrives as the first that it derives from.
@@ -135,7 +135,7 @@ class NodeActor:
         return self._notes.get(handle)
 
     async def open(self, address: Address, method: str, *arguments: object, **options: object) -> Any:
-        """Keeps the service or stream that its sandbox's `method` gives."""
+        """Keeps the service, door or stream that its owner's `method` gives."""
         return self._keep(address, await getattr(self._find(address[:-1]), method)(*arguments, **options))
 
     async def release(self, address: Address) -> None:
@@ -145,7 +145,7 @@ class NodeActor:
             del self._targets[each]
         if isinstance(target, Sandbox):
             await target.close()
-        elif isinstance(target, ByteStream):
+        elif isinstance(target, ByteStream | Door):
             await target.aclose()
 
     async def clean(self, dry_run: bool) -> int:
@@ -162,11 +162,13 @@ class NodeActor:
             raise SandboxLostError(f"the sandbox {address[0]} has been removed")
         return self._targets[address]
 
-    def _keep(self, address: Address, target: Sandbox | ByteStream) -> dict[str, Any]:
+    def _keep(self, address: Address, target: Sandbox | Door | ByteStream) -> dict[str, Any]:
         """Gives the attributes that the server needs of a sandbox."""
         self._targets[address] = target
         if isinstance(target, ByteStream):
             return {}
+        if isinstance(target, Door):
+            return {"port": target.port}
         return {"workdir": target.workdir, "scratch": target.scratch, "entrypoint": target.entrypoint}
 
 

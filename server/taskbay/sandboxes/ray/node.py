@@ -15,7 +15,7 @@ import anyio
 from anyio.abc import ByteStream
 
 from taskbay.model import InfraError, TaskbayError
-from taskbay.sandboxes.base import NodeLostError, Sandbox, SandboxLostError
+from taskbay.sandboxes.base import Door, NodeLostError, Sandbox, SandboxLostError
 from taskbay.sandboxes.ray.actor import ACTOR, Address, NodeActor, outcome
 from taskbay.sandboxes.ray.cluster import CONNECTION, Machine, last_line
 
@@ -202,6 +202,15 @@ class RaySandbox(Sandbox):
     async def fork(self, count: int) -> list[Sandbox]:
         return await (self._fork(self, count) if self._fork else super().fork(count))
 
+    async def listen(self, port: int = 0) -> Door:
+        door = RayDoor(self.node, (*self.address, secrets.token_hex(8)))
+        try:
+            door.port = (await self.node.call(ACTOR, "open", door.address, "listen", port))["port"]
+        except anyio.get_cancelled_exc_class():
+            await door.aclose()
+            raise
+        return door
+
     async def service(self, name: str) -> Sandbox:
         address = (*self.address, name)
         attributes = await self.node.call(ACTOR, "open", address, "service", name)
@@ -209,6 +218,31 @@ class RaySandbox(Sandbox):
 
     async def close(self) -> None:
         await self._close()
+
+
+class RayDoor(Door):
+    def __init__(self, node: Node, address: Address) -> None:
+        self.address = address
+        self._node = node
+        self._accepting: tuple[Address, Any] | None = None
+
+    async def accept(self) -> ByteStream:
+        # A cancelled call stays under way, so that the next one gets its connection.
+        if not self._accepting:
+            address = (*self.address, secrets.token_hex(8))
+            self._accepting = address, self._node.send(ACTOR, "open", address, "accept")[1]
+        address, reply = self._accepting
+        try:
+            await self._node.receive(reply)
+        except NodeLostError:
+            raise
+        except SandboxLostError as error:  # The node has forgotten a door that was closed.
+            raise anyio.ClosedResourceError from error
+        self._accepting = None
+        return RayStream(self._node, address)
+
+    async def aclose(self) -> None:
+        await self._node.release(self.address)
 
 
 class RayStream(ByteStream):

@@ -339,6 +339,11 @@ class Bay:
             why_not=obstacle,
         )
 
+    async def whole_tasks(self, tasks: Sequence[str]) -> list[Task]:
+        """With their prompts and all `rollout_args`, at little cost each. One that fails is `unrunnable`."""
+        await self.catalog.refresh()
+        return await run_sync(lambda: [_whole(self.catalog.resolve(task)) for task in tasks])
+
     async def get_grading(self, task: str) -> str:
         entry = await self.catalog.find(task)
         with exits_as_errors():
@@ -599,7 +604,7 @@ class Bay:
             except ToolError as error:
                 self.record_rejected_call(episode, tool, arguments, str(error))
                 raise
-            return _receipt(await self.submit(episode, answer, wait_seconds=wait_seconds))
+            return receipt(await self.submit(episode, answer, wait_seconds=wait_seconds))
         if live := self.episodes.live.get(episode):
             return await live.call(tool, arguments, wait_seconds)
         raise not_running(await self.view_episode(episode))
@@ -620,9 +625,22 @@ class Bay:
             return await live.submit(answer, wait_seconds)
         return await self._stored_ending(episode, wait_seconds)
 
-    async def fork_episode(self, episode: str, count: int = 1, *, wait_seconds: float | None = None) -> Forks:
-        """New episodes with a running one's files, steps and used limits, but not its processes."""
-        forks = await self.episodes.fork(episode, validated(ForkCount, {"count": count}).count, wait_seconds)
+    async def fork_episode(
+        self,
+        episode: str,
+        count: int = 1,
+        *,
+        wait_seconds: float | None = None,
+        run: str | None = None,
+        notes: JsonObject | None = None,
+    ) -> Forks:
+        """New episodes with a running one's files, steps and used limits, but not its processes.
+
+        They are no independent attempts, so they belong to no run unless `run` names one.
+        """
+        count = validated(ForkCount, {"count": count}).count
+        labels = {"run": validated(Labels, {"run": run}).run, "notes": checked_notes(notes or {})}
+        forks = await self.episodes.fork(episode, count, wait_seconds, **labels)
         return Forks(episodes=[await self.get_episode(fork.id) for fork in forks])
 
     async def end_episode(self, episode: str, *, wait_seconds: float | None = None) -> EpisodeView:
@@ -710,6 +728,15 @@ class Bay:
         """As `view_episode`, at once, if the episode is open on this server."""
         live = self.episodes.live.get(episode)
         return live.view if live else None
+
+    def is_queued(self, episode: str) -> bool:
+        """Whether it is waiting for one of `max_sandboxes`."""
+        return episode in self.episodes.live and self.episodes.live[episode].is_queued
+
+    def pause_clock(self, episode: str, seconds: float) -> None:
+        """Stops an open episode's time limit and idle expiry for so long from now. 0 lets them go on."""
+        if live := self.episodes.live.get(episode):
+            live.pause_clock(seconds)
 
     def episode_sandbox(self, episode: str) -> Sandbox:
         """Where a running episode's agent works. What is done in it directly is recorded as no step."""
@@ -814,7 +841,8 @@ def _unwrapped(error: BaseException) -> BaseException:
     return error
 
 
-def _receipt(view: EpisodeView) -> str:
+def receipt(view: EpisodeView) -> str:
+    """What an agent is told of its submit."""
     if view.status == "running":
         return f"That step is handed in. The task goes on:\n\n{view.prompt}"
     if view.is_over:
@@ -822,6 +850,16 @@ def _receipt(view: EpisodeView) -> str:
     return (
         "Submitted, and still being processed. If the task has more steps, submit again for the next prompt."
     )
+
+
+def _whole(entry: Entry) -> Task:
+    """It blocks."""
+    try:
+        with exits_as_errors():
+            task = entry.adapter.complete(entry.task)
+    except Exception as error:
+        task = entry.task.model_copy(update={"unrunnable": describe(error)})
+    return task.model_copy(update={"rollout_args": {**entry.taskset.common.rollout, **task.rollout_args}})
 
 
 def _databases(entry: Entry) -> Mapping[str, Path]:

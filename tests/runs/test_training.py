@@ -10,15 +10,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import anyio
 import pytest
 
 from taskbay import Bay
 from taskbay.episodes.tools import MAX_TEXT_CHARACTERS
 from taskbay.model import InfraError, InputError, NotFoundError
-from taskbay.runs.rollouts.settings import Settings
 from taskbay.training import Gym, compute_score, group_advantages, service
-from taskbay.training.gym import _start
 from tests.support.runs import FERRIES, GOLD, QUESTIONS
 from tests.support.toy import write_toy
 
@@ -73,18 +70,6 @@ def test_a_group_is_separate_episodes_and_a_broken_gold_is_no_zero(gym):
     dropped.reset("rows/4")
     assert dropped.step("<answer>SELECT 1</answer>")[1:3] == (None, True)
     assert gym.call(Bay.list_episodes, status="running").total == 0
-
-
-async def test_a_reset_that_must_wait_for_a_sandbox_says_so(tmp_path, image, caplog):
-    async with Bay.open(write_toy(tmp_path, {"image": image}), sandbox="local", max_sandboxes=1) as bay:
-        first, _ = await _start(bay, "t0", Settings())
-        assert not caplog.text
-        async with anyio.create_task_group() as group:
-            group.start_soon(_start, bay, "t0", Settings())
-            while not bay.load().queued:
-                await anyio.sleep(0.01)
-            await bay.end_episode(first.view.episode)
-    assert "see max_sandboxes" in caplog.text
 
 
 def test_compute_score_marks_what_is_unscored(scorer):
@@ -163,7 +148,7 @@ async def test_a_closed_gym_grades_nothing():
         env.reset("0")
         env.step(f"<action>{GOLD}</action>")
     env.close()
-    assert not service.is_running(gym._opening)
+    assert gym._link.opening not in service._services
     async with Bay.open(FERRIES) as bay:
         assert [(each.status, each.reward) for each in (await bay.list_episodes()).episodes] == [
             ("abandoned", None)
@@ -189,7 +174,7 @@ def test_a_bad_source_is_told_at_once(tmp_path):
 
 def test_a_killed_helper_is_an_error_and_then_replaced(tmp_path):
     with Gym(write_toy(tmp_path)) as gym:
-        os.kill(service.connect(gym._opening)._process.pid, signal.SIGKILL)
+        os.kill(service.connect(gym._link.opening)._process.pid, signal.SIGKILL)
         with pytest.raises(InfraError, match="has ended"):
             gym.tasks()
         assert gym.call(Bay.grade, "t0", "42").reward == 1

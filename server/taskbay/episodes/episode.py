@@ -78,6 +78,7 @@ class Episode:
         self.id = view.episode
         self.task = served.task
         self.lacks_solution = False
+        self.is_queued = False
         self.before_hand_in: Callable[[], Awaitable[object]] | None = None
         self._view = view
         self.served = served
@@ -98,6 +99,8 @@ class Episode:
         self._starting = anyio.CancelScope()
         self._progress: str | None = None
         self._deadline: float | None = None
+        self._clock_paused_until = -math.inf
+        """The deadline has been put off by all of a pause at its start, so nothing need happen at its end."""
         self._changed = anyio.Event()
         self._ending: Ending | None = None
         self._final_ending: Ending | None = None
@@ -160,7 +163,8 @@ class Episode:
         if session is None:
             return await self._unsubmitted()
         minutes = self._view.limits.timeout_minutes
-        self._deadline = anyio.current_time() + 60 * minutes if minutes else None
+        start = max(anyio.current_time(), self._clock_paused_until)
+        self._deadline = start + 60 * minutes if minutes else None
         return await self._work(session, idle_seconds)
 
     async def play_fork(
@@ -179,7 +183,7 @@ class Episode:
 
     async def _work(self, session: Session, idle_seconds: float) -> Outcome | None:
         while True:
-            ending = await self._wait_for_ending(self._deadline, idle_seconds)
+            ending = await self._wait_for_ending(idle_seconds)
             try:
                 collected = await self._hand_in(session, ending)
             except Exception as error:
@@ -220,7 +224,7 @@ class Episode:
             with exits_as_errors():
                 fork._session = await fork._grader.fork(self._grader, session)
             fork._calls.inherit(self._calls, pause)
-            fork._deadline = self._deadline
+            fork._deadline, fork._clock_paused_until = self._deadline, self._clock_paused_until
 
         try:
             if not await pause.begin(_FORK_WAIT_SECONDS):
@@ -246,26 +250,27 @@ class Episode:
         """It is kept until the outcome, so that grading never waits behind starts."""
         if self.task.uses_sandbox and not self._has_slot:
             self._progress = "queued until a sandbox is free (see --max-sandboxes)"
+            self.is_queued = True
             await self._slots.acquire()
-            self._has_slot, self._progress = True, None
+            self._has_slot, self.is_queued, self._progress = True, False, None
 
     def _open_turn(self, prompt: str, **changes: object) -> None:
         self._start_is_news, self._progress = True, None
         self._is_collecting = self._ending is not None
         self._update(status="grading" if self._ending else "running", prompt=prompt, **changes)
 
-    async def _wait_for_ending(self, deadline: float | None, idle_seconds: float) -> Ending:
+    async def _wait_for_ending(self, idle_seconds: float) -> Ending:
         """Waits until something ends the turn, which its time limit or idleness do at the latest."""
         self._calls.touch()
         while self._ending is None:
             # With a time limit, a silent agent earns its 0 there rather than a null here.
-            until = deadline or self._calls.idle_since() + idle_seconds
+            until = self._deadline or max(self._calls.idle_since(), self._clock_paused_until) + idle_seconds
             if self._lease.overrun:
                 self.end(Ending("limit", self._lease.overrun))
             elif until > anyio.current_time():
                 with anyio.CancelScope(deadline=until):
                     await self._changed.wait()
-            elif deadline:
+            elif self._deadline:
                 minutes = self._view.limits.timeout_minutes
                 self._end_turn(Ending("limit", f"the time limit of {minutes:g} minutes was reached"))
             else:
@@ -455,6 +460,17 @@ class Episode:
     def record_rejected_call(self, tool: str, arguments: Mapping[str, Any], message: str) -> None:
         if self.status == "running":
             self._calls.reject(tool, arguments, message)
+
+    def pause_clock(self, seconds: float) -> None:
+        """It takes the place of what is left of an earlier pause."""
+        now = anyio.current_time()
+        delay = seconds - max(0, self._clock_paused_until - now)
+        if not delay:
+            return
+        self._clock_paused_until = now + seconds
+        if self._deadline:
+            self._deadline += delay
+        self._update()
 
     def require_forkable(self) -> None:
         if self.status != "running" or self._session is None:

@@ -77,8 +77,8 @@ class Episodes:
         episode = self._create(served, status="starting", limits=limits.over(served.task.limits), **labels)
         return self._launch(episode, lambda: episode.play(self._idle_seconds))
 
-    async def fork(self, id: str, count: int, wait_seconds: float | None) -> list[Episode]:
-        """All of them start, or none. They belong to no run, as they are no independent attempts."""
+    async def fork(self, id: str, count: int, wait_seconds: float | None, **labels: Any) -> list[Episode]:
+        """All of them start, or none."""
         if not (parent := self.live.get(id)):
             raise not_forkable((await self.stored(id))[0])
         if parent.task.needs_sandbox and parent.status == "running":
@@ -88,8 +88,8 @@ class Episodes:
         with exits_as_errors():
             parent.require_forkable()
         self._require_room_for_forks(parent, count)
-        opening = {name: getattr(parent.view, name) for name in Opening.model_fields}
-        forks = [self._create(parent.served, status="starting", parent=id, **opening) for _ in range(count)]
+        fields = {name: getattr(parent.view, name) for name in Opening.model_fields} | labels
+        forks = [self._create(parent.served, status="starting", parent=id, **fields) for _ in range(count)]
         pause, failures = parent.pause(), list[BaseException]()
         self._group.start_soon(parent.copy_into, forks, pause, failures)
         for fork in forks:

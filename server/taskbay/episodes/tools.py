@@ -11,8 +11,7 @@ from pydantic import Field
 
 from taskbay.adapters.base import Session
 from taskbay.episodes.arguments import Arguments, without_unset
-from taskbay.episodes.views import EpisodeView
-from taskbay.model import InputError, System, ToolError, ToolSpec, suggest
+from taskbay.model import InputError, Opening, System, ToolError, ToolSpec, suggest
 from taskbay.sandboxes.base import Chunk, Result, Sandbox, SandboxFileError, SandboxFileMissingError
 from taskbay_tools import tokens, windows
 from taskbay_tools.edit import EditError, replace_once
@@ -204,7 +203,7 @@ WORK_TOOLS: dict[str, type[WorkTool]] = {
 }
 
 
-def agent_tools(episode: EpisodeView) -> list[ToolSpec]:
+def agent_tools(episode: Opening) -> list[ToolSpec]:
     """The tools that fit the task, with each system's tools in place of `call_system`."""
     own = [WORK_TOOLS[name].spec(name) for name in episode.tools if name != "call_system"]
     relayed = system_tools(episode.systems).items()

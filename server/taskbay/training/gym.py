@@ -1,30 +1,35 @@
-"""`Gym`, the blocking face of `Bay`, and `TextEnv`, the text protocol as `reset` and `step`."""
+"""`Gym`: tasks and environments for a trainer, from a helper process or from a server."""
 
-import copy
+import base64
 import json
 import logging
 import os
-from collections.abc import Awaitable, Callable
+import pickle
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast, get_type_hints
 
-from taskbay.bay import Bay
-from taskbay.catalog.config import home_folder
-from taskbay.episodes.views import EpisodeView
-from taskbay.model import InputError, JsonObject, TaskbayError
-from taskbay.runs.reports.transcripts import full_info
-from taskbay.runs.rollouts import text
-from taskbay.runs.rollouts.settings import Settings
-from taskbay.training import service
+from taskbay.model import InfraError, InputError, TaskbayError
+from taskbay.training import service, wire
+from taskbay.training.envs import PAUSE_MINUTES, Env, Step, TextEnv, ToolEnv
+from taskbay.training.wire import Link, TooLargeError, blocking
+
+if TYPE_CHECKING:
+    from taskbay.bay import Bay
+
+__all__ = ["Gym", "Step", "TextEnv", "ToolEnv"]
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 ResultT = TypeVar("ResultT")
+EnvT = TypeVar("EnvT", bound=Env)
 _MOST_STARTS_AT_ONCE = 64
+_LIMITS = ("max_env_steps", "max_steps", "auto_submit", "timeout_minutes", "system_prompt")
 
 
 class Gym(AbstractContextManager["Gym"]):
@@ -34,185 +39,161 @@ class Gym(AbstractContextManager["Gym"]):
     """
 
     def __init__(self, *sources: str | Path, **settings: Any) -> None:
+        if not find_spec("taskbay.bay"):
+            raise InputError(
+                "only taskbay-client is installed, which serves no tasks. Install taskbay in its place, or "
+                "run `taskbay serve SOURCE --http PORT` elsewhere and use Gym.connect(url, token)"
+            )
+        from taskbay.catalog.config import home_folder
+
         home = home_folder(settings.pop("home", None))
         given = {name: value for name, value in settings.items() if value not in (None, {})}
-        opening = {**given, "sources": sources, "home": home, "folder": os.getcwd()}
-        self._opening = json.dumps(opening, sort_keys=True, default=os.fspath).encode()
-        service.connect(self._opening)
+        fields = {**given, "sources": sources, "home": home, "folder": os.getcwd()}
+        opening = json.dumps(fields, sort_keys=True, default=os.fspath).encode()
+        service.connect(opening)
+        self._use(service.LocalLink(opening))
+
+    def _use(self, link: Link) -> None:
+        self._link = link
+        self._name = secrets.token_hex(8)
+        """Its copies have it too. The host knows a gym's episodes by it."""
+        self._checked_terms = b""
 
     def call(
-        self, verb: Callable[Concatenate[Bay, P], Awaitable[ResultT]], /, *args: P.args, **kwargs: P.kwargs
+        self, verb: Callable[Concatenate["Bay", P], Awaitable[ResultT]], /, *args: P.args, **kwargs: P.kwargs
     ) -> ResultT:
-        """Any verb of `Bay`, as in `gym.call(Bay.get_task, ref)`."""
-        return cast(ResultT, service.call(self._opening, (verb, args, kwargs)))
+        """Any verb of `Bay`, as in `gym.call(Bay.get_task, ref)`.
+
+        A server offers those that look up, play and list. It also takes a verb's name, and then gives JSON.
+        """
+        ask = blocking(self._link.ask)
+        if isinstance(verb, str):
+            return ask("call_verb", name=verb, args=args, kwargs=kwargs)
+        if isinstance(self._link, service.LocalLink):
+            call = base64.b64encode(pickle.dumps((verb, args, kwargs))).decode()
+            result = pickle.loads(base64.b64decode(ask("call_pickled", call=call)))
+            if isinstance(result, TaskbayError):
+                raise result
+            return cast(ResultT, result)
+        from pydantic import TypeAdapter
+
+        name = getattr(verb, "__qualname__", repr(verb)).removeprefix("Bay.")
+        result = ask("call_verb", name=name, args=args, kwargs=kwargs)
+        return cast(ResultT, TypeAdapter(get_type_hints(verb)["return"]).validate_python(result))
 
     def tasks(self, query: str = "", **filters: str) -> list[str]:
         """Refs, in source order unless there is a query."""
         wanted = {facet: [value] for facet, value in filters.items()}
-        return [card.ref for card in self.call(Bay.all_tasks, query, filters=wanted)]
+        return list(blocking(self._link.ask)("tasks", query=query, filters=wanted))
 
-    def env(self, **limits: Any) -> "TextEnv":
-        """`limits` are `max_env_steps`, `auto_submit` and `timeout_minutes`, over the task's own."""
+    def choose(self, **choice: Any) -> list[str]:
+        """Refs, chosen as `taskbay run` chooses them. The arguments are the fields of `Choice`."""
+        return list(blocking(self._link.ask)("choose", choice=choice))
+
+    def rows(self, *, protocol: Literal["tools", "text"] = "tools", **fields: Any) -> list[dict[str, Any]]:
+        """A dataset with no answers in it: each task's `ref`, first `messages`, `tools` and `facets`.
+
+        It takes the arguments of `choose`, and an environment's limits and `system_prompt`.
+        No episode starts, so tools that only a running sandbox can list are missing.
+        A task that no machine can run has no row.
+        """
+        settings = {name: fields.pop(name) for name in _LIMITS if name in fields}
+        terms = {"protocol": protocol, "settings": settings}
+        return list(blocking(self._link.ask)("rows", choice=fields, terms=terms))
+
+    def env(self, **limits: Any) -> TextEnv:
+        """`limits` are `max_env_steps`, `auto_submit` and `timeout_minutes`, over the task's own.
+
+        It also takes `system_prompt`, `queue_seconds`, and the labels `run` and `step`.
+        """
         return TextEnv(self, **limits)
 
-    def group(self, task: str, size: int, **limits: Any) -> list["TextEnv"]:
+    def tool_env(self, **limits: Any) -> ToolEnv:
+        """As `env`, for a model that calls tools."""
+        return ToolEnv(self, **limits)
+
+    def group(self, task: str, size: int, **limits: Any) -> list[TextEnv]:
         """So many separate episodes of one task, started together and ready for `step`."""
-        with ExitStack() as on_failure, ThreadPoolExecutor(_MOST_STARTS_AT_ONCE) as pool:
-            envs = [on_failure.enter_context(self.env(**limits)) for _ in range(size)]
-            list(pool.map(lambda env: env.reset(task), envs))
-            on_failure.pop_all()
-        return envs
+        return _started([self.env(**limits) for _ in range(size)], task)
+
+    def tool_group(self, task: str, size: int, **limits: Any) -> list[ToolEnv]:
+        """As `group`, for a model that calls tools."""
+        return _started([self.tool_env(**limits) for _ in range(size)], task)
+
+    async def ascore(
+        self, task: str, response: str, *, run: str | None = None, step: int | None = None
+    ) -> float | None:
+        """The reward of a model's whole response to a task that needs no work in a sandbox, or None."""
+        return await self._score(task, response, run=run, step=step, is_source_named=True)
+
+    score = blocking(ascore)
+
+    async def _score(self, task: str, response: str, **details: Any) -> float | None:
+        if not isinstance(response, str):
+            raise InputError(f"a response must be text, not {type(response).__name__}")
+        try:
+            try:
+                reward = await self._link.ask("score", task=str(task), response=response, **details)
+            except TooLargeError:
+                reward = await self._link.ask("score", task=str(task), response=None, **details)
+        except InfraError as error:
+            log.warning("a sample of %s is Unscored: %s", task, error)
+            return None
+        return cast(float | None, reward)
+
+    async def apause(self, minutes: float = PAUSE_MINUTES) -> None:
+        """Stops the time limits and idle expiry of this gym's episodes, also of those that start meanwhile.
+
+        They go on at `resume`, or after `minutes`, so that a trainer that has died holds nothing for ever.
+        """
+        await self._pause(None, minutes)
+
+    pause = blocking(apause)
+
+    async def aresume(self) -> None:
+        await self.apause(0)
+
+    resume = blocking(aresume)
+
+    @contextmanager
+    def paused(self, minutes: float = PAUSE_MINUTES) -> Iterator[None]:
+        """`pause` and `resume` around a block, such as an update of the weights."""
+        self.pause(minutes)
+        try:
+            yield
+        finally:
+            self.resume()
+
+    async def _pause(self, episode: str | None, minutes: float) -> None:
+        try:
+            await self._link.ask("pause", gym=self._name, episode=episode, minutes=minutes)
+        except InfraError as error:
+            log.warning("the clocks could not be %s: %s", "paused" if minutes else "resumed", error)
+
+    def _check(self, terms: dict[str, Any]) -> None:
+        """So that a bad limit is told where it was given. A batch's environments cost one request."""
+        if (encoded := wire.encode(terms)) != self._checked_terms:
+            with suppress(InfraError):
+                blocking(self._link.ask)("check", terms=terms)
+            self._checked_terms = encoded
 
     def close(self) -> None:
-        """Ends the helper process and its open episodes, as the end of this process would."""
-        service.stop(self._opening)
+        """Ends the open episodes, and the helper process if there is one."""
+        if not isinstance(self._link, service.LocalLink):
+            blocking(self._link.tell)("drop_all", gym=self._name)
+        self._link.close()
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
 
-class Step(NamedTuple):
-    observation: str
-    reward: float | None
-    """0.0 until `done`. Then None means Unscored: mask the sample, and do not take it for a 0."""
-    done: bool
-    info: JsonObject
-
-
-class TextEnv(AbstractContextManager["TextEnv"]):
-    """One episode at a time. `messages` is the conversation so far, ready for a chat template."""
-
-    _sole_owner_at: int | None = None
-    """The fork count when its episode began. None once it is pickled, since a copy may then go on."""
-
-    def __init__(
-        self,
-        gym: Gym,
-        *,
-        max_env_steps: int | None = None,
-        auto_submit: bool | None = None,
-        timeout_minutes: float | None = None,
-    ) -> None:
-        limits = {"max_steps": max_env_steps, "auto_submit": auto_submit, "timeout_minutes": timeout_minutes}
-        self._gym = gym
-        self._limits = Settings.parse(limits, "TextEnv")
-        self._dialogue: text.Dialogue | None = None
-        self.messages: list[JsonObject] = []
-        self.done = False
-        self.reward: float | None = None
-
-    def reset(self, task: str) -> list[JsonObject]:
-        """Starts an episode, and gives its first messages. If it cannot start, `step` ends it Unscored."""
-        self.close()
-        self.messages, self.done, self.reward = [], False, None
-        self._dialogue, self.messages = self._gym.call(_start, str(task), self._limits)
-        self._sole_owner_at = service.fork_count
-        return list(self.messages)
-
-    def step(self, reply: str, *, trimmed: bool = False) -> Step:
-        """Takes the model's whole reply. `trimmed` says that a stop string has cost it its closing tag."""
-        if self._dialogue is None or self.done:
-            raise InputError("no episode is under way: call reset")
-        if not isinstance(reply, str):
-            raise InputError(f"a reply must be text, not {type(reply).__name__}")
-        if trimmed:
-            reply = text.restore_closing_tag(reply, ["</action>", "</answer>"])
-        self._dialogue = dialogue = self._gym.call(_step, self._dialogue, reply)
-        view = dialogue.view
-        self.messages.append({"role": "assistant", "content": reply})
-        if not view.is_over:
-            self.messages.append({"role": "user", "content": dialogue.observation})
-            return Step(dialogue.observation, 0.0, False, {})
-        self.done, self.reward = True, view.reward
-        info = {**full_info(view), "episode": view.episode, "reason": view.reason}
-        return Step(dialogue.observation, view.reward, True, info)
-
-    def give_up(self, reason: str = "the trainer stopped the episode") -> float | None:
-        """Ends the episode as a limit does, as when the model's context is full, and gives the reward."""
-        if self._dialogue and not self.done:
-            view = self._gym.call(_give_up, self._dialogue, reason)
-            self.done, self.reward = True, view.reward
-        return self.reward
-
-    def close(self) -> None:
-        """Drops an episode that is under way. It gets no reward, under `auto_submit` too."""
-        dialogue, self._dialogue = self._dialogue, None
-        if dialogue and not self.done and service.is_running(self._gym._opening):
-            self._gym.call(_drop, dialogue)
-
-    def __exit__(self, *error: object) -> None:
-        self.close()
-
-    def __del__(self) -> None:
-        if self._sole_owner_at == service.fork_count:
-            with suppress(TaskbayError):
-                self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._sole_owner_at = None
-        return vars(self)
-
-    def __copy__(self) -> Self:
-        if self._dialogue and not self.done:
-            raise InputError("a copy would share this episode and its reward: use gym.group for several")
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self), messages=list(self.messages))
-        return twin
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = self.__copy__()
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
-
-
-async def _start(bay: Bay, task: str, limits: Settings) -> tuple[text.Dialogue, list[JsonObject]]:
-    card = await bay.get_task(task)
-    settings = limits.for_task(card, "text", default_minutes=0)
-    load = bay.load()
-    if card.needs_sandbox and load.sandboxes == load.max_sandboxes and not load.queued:
-        # A trainer that resets all its environments before it steps any would wait in silence.
-        log.warning("reset waits for one of the %d open episodes to end: see max_sandboxes", load.sandboxes)
-    view = await bay.start_episode(task, 0, settings.timeout_minutes, settings.auto_submit)
-    dialogue = text.Dialogue(view, settings.max_steps or 0)
-    try:
-        return dialogue, text.opening(bay, dialogue)
-    except InputError:
-        await _drop(bay, dialogue)
-        raise
-
-
-async def _step(bay: Bay, dialogue: text.Dialogue, reply: str) -> text.Dialogue:
-    return await text.take_turn(bay, await _own_dialogue(bay, dialogue), reply)
-
-
-async def _give_up(bay: Bay, dialogue: text.Dialogue, reason: str) -> EpisodeView:
-    episode = (await _own_dialogue(bay, dialogue)).view.episode
-    await bay.annotate_episode(episode, {"env_left": True})
-    return await bay.expire_episode(episode, reason)
-
-
-async def _drop(bay: Bay, dialogue: text.Dialogue) -> None:
-    if await _is_taken(bay, dialogue):
-        return
-    episode = dialogue.view.episode
-    await bay.annotate_episode(episode, {"env_left": True})
-    if dialogue.view.limits.auto_submit:  # `end_episode` would grade it.
-        await bay.fail_episode(episode, "the trainer dropped the episode")
-    else:
-        await bay.end_episode(episode, wait_seconds=0)
-
-
-async def _own_dialogue(bay: Bay, dialogue: text.Dialogue) -> text.Dialogue:
-    """Pickled or forked copies hold one episode. It goes, with its reward, to the first that moves."""
-    if not await _is_taken(bay, dialogue):
-        return dialogue
-    if dialogue.turns:
-        raise InputError("a copy of this environment has gone on with its episode: call reset")
-    task, limits = dialogue.view.task, dialogue.view.limits
-    view = await bay.start_episode(task, 0, limits.timeout_minutes, limits.auto_submit)
-    return replace(dialogue, view=view)
-
-
-async def _is_taken(bay: Bay, dialogue: text.Dialogue) -> bool:
-    notes = (await bay.view_episode(dialogue.view.episode)).notes
-    return "env_left" in notes or notes.get("env_rounds", 0) != dialogue.turns
+def _started(envs: list[EnvT], task: str) -> list[EnvT]:
+    with ExitStack() as on_failure, ThreadPoolExecutor(_MOST_STARTS_AT_ONCE) as pool:
+        for env in envs:
+            on_failure.enter_context(env)
+        list(pool.map(lambda env: env.reset(task), envs))
+        on_failure.pop_all()
+    return envs

@@ -6,11 +6,8 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from taskbay.bay import Bay
-from taskbay.episodes.tools import MAX_TEXT_CHARACTERS
-from taskbay.model import InputError
-from taskbay.runs.rollouts.text import final_answer
 from taskbay.training.gym import Gym
+from taskbay.training.wire import blocking
 
 _TINY = 1e-6
 
@@ -43,7 +40,8 @@ def compute_score(
         sandbox=sandbox,
         images=_plain(images),
     )
-    reward = gym.call(_grade, str(ground_truth), solution_str, bool(sources))
+    score = blocking(gym._score)
+    reward = score(str(ground_truth), solution_str, run=None, step=None, is_source_named=bool(sources))
     return {"score": unscored if reward is None else reward, "scored": float(reward is not None)}
 
 
@@ -56,17 +54,6 @@ def group_advantages(rewards: Sequence[float | None], *, scale: bool = True) -> 
     mean = fmean(scored)
     spread = stdev(scored) + _TINY if scale else 1
     return [0.0 if reward is None else (reward - mean) / spread for reward in known]
-
-
-async def _grade(bay: Bay, task: str, response: str, has_source: bool) -> float | None:
-    ref = await bay.task_ref(task)
-    if bay.is_demo and not has_source and task != ref:
-        raise InputError("compute_score needs `source`, or a taskbay.toml that names the task sets")
-    if not isinstance(response, str):
-        raise InputError(f"solution_str must be text, not {type(response).__name__}")
-    answer = final_answer(response, is_query="run_sql" in bay.indexed_task(ref).tools)
-    # What no submit would take is the policy's failure, and must not end the training with an error.
-    return (await bay.grade(task, answer)).reward if len(answer) <= MAX_TEXT_CHARACTERS else 0.0
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, FiniteFloat, ValidationError
 
 from taskbay.catalog.views import TaskView
-from taskbay.model import InputError, JsonObject, Limits, explain, suggest
+from taskbay.model import InputError, JsonObject, Limits, Task, explain, suggest
 
 Protocol = Literal["tools", "text", "mcp"]
 
@@ -51,7 +51,7 @@ class Settings(Limits):
             raise InputError(f"{where}: extra_body must not set {name!r}")
         return settings
 
-    def for_task(self, task: TaskView, protocol: Protocol, default_minutes: float = 60) -> "Settings":
+    def for_task(self, task: Task | TaskView, protocol: Protocol, default_minutes: float = 60) -> "Settings":
         """These settings, laid over all that the task and the defaults say."""
         steps = {"tools": QUERY_STEPS, "text": TEXT_STEPS, "mcp": 0}[protocol]
         if steps and task.needs_sandbox:

@@ -12,7 +12,7 @@ from taskbay.bay import Bay
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.reasoning import visible
 from taskbay.llm import REASONING_MARK, REASONING_MARKS
-from taskbay.model import InputError, JsonObject, ToolError, printable
+from taskbay.model import InputError, JsonObject, Opening, ToolError, printable
 from taskbay.runs.reports.transcripts import first_messages
 
 _REMINDER = (
@@ -39,16 +39,29 @@ class Dialogue:
 
 
 def opening(bay: Bay, dialogue: Dialogue) -> list[JsonObject]:
-    """The first messages. A task that is answered in one reply gets no instructions of ours."""
-    view, max_turns = dialogue.view, dialogue.max_turns
+    """The first messages of an episode of `taskbay run`."""
+    view = dialogue.view
+    settings = view.notes.get("settings")
+    is_prompt_chosen = isinstance(settings, dict) and "system_prompt" in settings
+    return task_opening(bay, view.task, view, dialogue.max_turns, is_prompt_chosen)
+
+
+def task_opening(
+    bay: Bay, ref: str, view: Opening, max_turns: int, is_prompt_chosen: bool
+) -> list[JsonObject]:
+    """A task that is answered in one reply gets no instructions of ours.
+
+    A SQL task's own system prompt speaks of tools, so only one that the user has chosen is kept.
+    """
     if view.systems:
-        raise InputError(f"{view.task} has tools of its own, which the text protocol cannot reach")
+        raise InputError(f"{ref} has tools of its own, which the text protocol cannot reach")
     turns = f" You have {max_turns} turns, the answer included." if max_turns else ""
     if "run_sql" in view.tools:
-        source = bay.sources[bay.indexed_task(view.task).taskset]
+        source = bay.sources[ref.partition("/")[0]]
         rows = getattr(source.options, "max_obs_rows", None)
         shown = "its result" if rows is None else f"up to {rows} rows of its result"
-        system: str | None = (
+        own = view.system_prompt if is_prompt_chosen else None
+        protocol = (
             "You are a data analyst working with a read-only SQLite database. "
             "End each reply with one of two tags.\n"
             f"<action>SQL</action> runs one query and shows you {shown}.\n"
@@ -56,15 +69,15 @@ def opening(bay: Bay, dialogue: Dialogue) -> list[JsonObject]:
             f"Only the submitted query is graded.{turns}"
         )
     elif view.needs_sandbox:
+        own = view.system_prompt
         protocol = (
             "End each reply with one of two tags.\n<action>COMMAND</action> runs a command in a new shell in "
             "the task's folder and shows you its output.\n<answer>MESSAGE</answer> hands in your work with a "
             f"final message, and ends the task.{turns}"
         )
-        system = "\n\n".join(filter(None, [view.system_prompt, protocol]))
     else:
-        system = view.system_prompt
-    return first_messages(system, view.prompt)
+        own, protocol = view.system_prompt, ""
+    return first_messages("\n\n".join(filter(None, [own, protocol])), view.prompt)
 
 
 async def take_turn(bay: Bay, dialogue: Dialogue, reply: str) -> Dialogue:

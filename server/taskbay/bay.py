@@ -47,15 +47,27 @@ from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, Episode, not_running
 from taskbay.episodes.grader import ServedTask, exits_as_errors
+from taskbay.episodes.listings import Listing
 from taskbay.episodes.manager import Capacity, Episodes, ForkCount, Labels
 from taskbay.episodes.records import Records
 from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Submit
 from taskbay.episodes.values import checked_notes
 from taskbay.episodes.verdicts import Verdict, Verdicts
-from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Forks, Load, Result, RunCard
+from taskbay.episodes.views import (
+    EpisodeDetail,
+    EpisodePage,
+    EpisodeSummary,
+    EpisodeView,
+    Forks,
+    Load,
+    Origin,
+    Result,
+    RunCard,
+)
 from taskbay.grading.faults import TABLE, Evidence, Fault
 from taskbay.grading.outcomes import final_outcome, run_of_outcome
+from taskbay.llm.recording import TRANSCRIPT, ModelCalls, read_calls
 from taskbay.model import (
     BadRow,
     InfraError,
@@ -702,8 +714,21 @@ class Bay:
 
     async def all_episode_files(self, episode: str) -> dict[str, bytes]:
         """With the private ones, which may quote answers: for the user's own disk, and no surface."""
-        store = self.episodes.store
-        return {name: await store.file(episode, name) for name in await store.file_names(episode)}
+        return await Records(self.episodes.store).all_files(episode)
+
+    async def model_calls(self, episode: str) -> ModelCalls:
+        """The calls that its agent made of a model, if they were recorded."""
+        if TRANSCRIPT not in await self._public_files(await self.view_episode(episode)):
+            return ModelCalls([])
+        return await run_sync(read_calls, await self.episodes.store.file(episode, TRANSCRIPT))
+
+    async def episode_origin(self, episode: str) -> Origin:
+        """Servers share a store, so its ref may name another source's task here, or none."""
+        task, played, source = await self.episodes.store.origin(episode)
+        try:
+            return Origin(source, played in await _question_digests(await self.catalog.find(task)))
+        except InputError:
+            return Origin(source, False)
 
     async def annotate_episode(
         self, episode: str, notes: JsonObject, files: Mapping[str, bytes] | None = None
@@ -751,19 +776,27 @@ class Bay:
         run: str | None = None,
         limit: int | None = 50,
         offset: int = 0,
+        listing: Listing | None = None,
     ) -> EpisodePage:
-        """Newest first, from every server that shares this state folder. A task's twins count as it."""
+        """Newest first, from every server that shares this state folder. A task's twins count as it.
+
+        `listing` has more filters, and other orders.
+        """
+        listing, listings = listing or Listing(), self.episodes.store.listings
         asked = {"status": status, "run": run}
         wanted = {column: [value] for column, value in asked.items() if value is not None}
         if task is not None:
             try:
                 entry = await self.catalog.find(task)
                 wanted["task"] = [entry.task.ref, *self.catalog.twins(entry)]
+                if not listing.other_sources:
+                    entries = map(self.catalog.resolve, wanted["task"])
+                    wanted["digest"] = [own for each in entries for own in await _question_digests(each)]
             except NotFoundError:
-                if not (await self.episodes.store.page({"task": [task]}, 0, 0)).total:
+                if not (await listings.page({"task": [task]}, 0, 0, Listing())).total:
                     raise
                 wanted["task"] = [task]
-        page = await self.episodes.store.page(wanted, limit, offset)
+        page = await listings.page(wanted, limit, offset, listing)
         for position, stored in enumerate(page.episodes):
             if live := self.live_episode(stored.episode):  # Its count is not stored until it ends.
                 page.episodes[position] = stored.model_copy(update={"step_count": live.step_count})
@@ -771,15 +804,19 @@ class Bay:
 
     async def list_runs(self) -> list[RunCard]:
         """The one most recently worked on comes first. `list_episodes(run=...)` gives a run's episodes."""
-        return await self.episodes.store.runs()
+        return await self.episodes.store.listings.runs()
 
     async def run_results(self, run: str) -> list[Result]:
         """Every attempt of a run, oldest first, as `runs.reports.summary.Outcomes` takes them."""
-        return await self.episodes.store.results(run)
+        return await self.episodes.store.listings.results(run)
 
-    async def run_files(self, run: str, name: str) -> dict[str, bytes]:
+    def run_episodes(self, run: str) -> AsyncIterator[list[EpisodeSummary]]:
+        """Every attempt of a run with its notes and info, oldest first, a batch at a time."""
+        return self.episodes.store.listings.summaries(run)
+
+    async def run_files(self, run: str, name: str, episodes: Sequence[str] | None = None) -> dict[str, bytes]:
         """By episode, a file that the run's harness has kept with each. It may be a private one."""
-        return await self.episodes.store.run_files(run, name)
+        return await self.episodes.store.listings.files(run, name, episodes)
 
     async def rename_run(self, old: str, new: str) -> None:
         await self.episodes.store.rename_run(old, new)
@@ -860,6 +897,12 @@ def _whole(entry: Entry) -> Task:
     except Exception as error:
         task = entry.task.model_copy(update={"unrunnable": describe(error)})
     return task.model_copy(update={"rollout_args": {**entry.taskset.common.rollout, **task.rollout_args}})
+
+
+async def _question_digests(entry: Entry) -> list[str]:
+    """As episodes store it. One that could not start may have that of the task as it is indexed."""
+    tasks = [entry.task, await run_sync(_whole, entry)]
+    return [digest(task.id, task.brief) for task in tasks]
 
 
 def _databases(entry: Entry) -> Mapping[str, Path]:

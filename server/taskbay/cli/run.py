@@ -11,10 +11,10 @@ from taskbay.cli.agents.model import ModelOptions
 from taskbay.cli.agents.program import ProgramOptions
 from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
 from taskbay.cli.output import Tally, emit, note, outcome_line, progress
-from taskbay.cli.report import summary_line
+from taskbay.cli.report import dollars, summary_line
 from taskbay.episodes.views import EpisodeSummary
 from taskbay.model import InputError
-from taskbay.runs.reports.summary import Outcomes
+from taskbay.runs.reports.summary import summarise
 from taskbay.runs.reports.transcripts import result_row
 from taskbay.runs.rollouts.run import Run, Slot, open_run
 from taskbay.runs.rollouts.settings import Settings
@@ -75,6 +75,14 @@ async def run(
     retry_unscored: Annotated[
         bool, Option("--retry-unscored/--keep-unscored", help="What resuming does with Unscored episodes.")
     ] = True,
+    max_cost: Annotated[
+        float | None,
+        Option(
+            metavar="USD",
+            help="Start no model call once the run has cost this much, with its judge and earlier attempts. "
+            "Episodes that it stops count for nothing, and are played again under a higher limit.",
+        ),
+    ] = None,
     concurrency: Concurrency = 8,
     as_json: AsJson = False,
 ) -> int:
@@ -94,7 +102,10 @@ async def run(
         slots = [(ref, sample) for ref in await selection.some_refs(bay) for sample in range(samples)]
         player = program.open(bay, served.model) if by_program else served.open()
         place = "" if by_program else served.url
-        async with player as agent, open_run(bay, agent, flags, name=name, place=place, fresh=fresh) as job:
+        async with (
+            player as agent,
+            open_run(bay, agent, flags, name=name, place=place, fresh=fresh, max_cost=max_cost) as job,
+        ):
             return await _play(job, slots, concurrency, retry_unscored, as_json, sources.max_cache_bytes)
 
 
@@ -108,38 +119,47 @@ async def _play(
 ) -> int:
     if job.set_aside:
         note(f"the earlier results are kept as {job.set_aside}")
-    kept = job.kept(slots, retry_unscored)
+    kept = {episode for slot in slots if (episode := job.kept(slot, retry_unscored))}
+    to_play = [slot for slot in slots if not job.kept(slot, retry_unscored)]
     resumed = f", of which {len(kept)} are done already (--fresh starts again)" if kept else ""
     noun = "episode" if len(slots) == 1 else "episodes"
     note(f"run {job.name}: {len(slots)} {noun}{resumed}")
-    tally, shown, tokens, steps = Tally(), set[str](), 0, 0
+    tally, played, tokens, steps = Tally(), set[str](), 0, 0
     try:
         with progress("running", len(slots)) as advance:
 
             def show(episode: EpisodeSummary) -> None:
                 nonlocal tokens, steps
-                shown.add(episode.episode)
+                if episode.episode not in kept:
+                    played.add(episode.episode)
                 tally.add(episode.reward)
                 row = result_row(episode)
                 tokens += sum(n for name in _TOKEN_COUNTS if isinstance(n := row[name], int))
                 steps += episode.step_count
                 sample = f" #{episode.sample}" if slots[-1][1] else ""
                 emit(row, outcome_line(f"{episode.task}{sample}", episode.reward, episode.reason), as_json)
-                advance(f"{tally}, {tokens:,} tokens" if tokens else str(tally))
+                spent = f", {dollars(job.budget.spent)}" if job.budget.spent else ""
+                advance(f"{tally}, {tokens:,} tokens{spent}" if tokens else str(tally))
 
-            for episode in kept.values():
-                show(episode)
-            await job.play([slot for slot in slots if slot not in kept], concurrency, show, max_cache_bytes)
+            async for episodes in job.bay.run_episodes(job.name):
+                for episode in episodes:
+                    if episode.episode in kept:
+                        show(episode)
+            await job.play(to_play, concurrency, show, max_cache_bytes)
     finally:
+        job.earlier.clear()  # A long run needs the room for its results.
         with anyio.CancelScope(shield=True):
             results = await job.bay.run_results(job.name)
-        note(summary_line(Outcomes(result for result in results if result.episode in shown).summary()))
-        if job.agent.protocol == "mcp" and shown and not steps:
+        outcomes = [result for result in results if result.episode in kept or result.episode in played]
+        note(summary_line(summarise(outcomes, results)))
+        left = len(slots) - tally.scored - tally.unscored
+        if job.agent.protocol == "mcp" and outcomes and not steps:
             note(_IDLE_PROGRAM)
-        if job.agent.obstacle:
-            note(f"taskbay: {job.agent.obstacle}")
-        if left := len(slots) - len(shown):
-            note(f"stopped with {left} to go: the same command resumes")
+        if job.agent.obstacle or (left and job.obstacle):
+            note(f"taskbay: {job.obstacle}")
+        if left:
+            how = "with a higher --max-cost" if job.budget.is_spent else ""
+            note(f"stopped with {left} to go: the same command resumes {how}".rstrip())
         else:
             note(f"more: taskbay report {job.name}")
-    return int(tally.unscored > 0)
+    return int(tally.unscored > 0 or left > 0)

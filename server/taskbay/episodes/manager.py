@@ -205,7 +205,7 @@ class Episodes:
         id = f"ep-{int(time.time()):x}{secrets.token_hex(5)}"
         fields = opening | fields
         view = EpisodeView(episode=id, task=task.ref, started=time.time(), facets=task.facets, **fields)
-        self.store.add(view, digest(task.id, task.brief))
+        self.store.add(view, digest(task.id, task.brief), str(served.adapter.source.path))
         return Episode(view, served, self.store, self._cleanup, self._slots)
 
     def _launch(self, episode: Episode, way: Callable[[], Awaitable[Outcome | None]]) -> Episode:

@@ -8,8 +8,8 @@ from taskbay.model import InputError, NotFoundError, suggest
 class Records:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self.runs = store.runs
-        self.results = store.results
+        self.runs = store.listings.runs
+        self.results = store.listings.results
         self.view = store.view
         self.steps = store.steps
 

@@ -3,24 +3,17 @@
 import json
 import sqlite3
 import time
-from collections.abc import Mapping, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.database import Database, Statement, Write
+from taskbay.episodes.listings import STORED_STEPS, SUMMARY, Listings, page_bounds, summary_fields
 from taskbay.episodes.values import strict_json
-from taskbay.episodes.views import LOST, EpisodePage, EpisodeSummary, EpisodeView, Result, RunCard, Step
-from taskbay.model import InputError, JsonObject, NotFoundError, Opening, Submission, printable
+from taskbay.episodes.views import LOST, EpisodeSummary, EpisodeView, Step
+from taskbay.model import JsonObject, NotFoundError, Opening, Submission, printable
 
 _OWNERSHIP = "episode, task, digest, grader, server, submission, tested"
-_STEP_COUNT = "(SELECT count(*) FROM steps WHERE steps.episode = episodes.episode)"
-_SUMMARY = ", ".join(EpisodeSummary.model_fields)
-_RESULT = """episode, task, sample, status, reward, reason, started, ended,
-    CAST(json_extract(notes, '$.agent') AS TEXT), json_type(notes, '$.exposed') IS 'true',
-    CAST(ifnull(json_extract(notes, '$.prompt_tokens'), 0) AS INTEGER),
-    CAST(ifnull(json_extract(notes, '$.completion_tokens'), 0) AS INTEGER), facets"""
-_RESULTS_PER_READ = 2000
 
 
 class Ownership(NamedTuple):
@@ -44,15 +37,17 @@ class Store:
         self.database = database
         self.server = server
         self.controls = ControlRuns(database)
+        self.listings = Listings(database)
 
-    def add(self, view: EpisodeView, digest: str) -> None:
+    def add(self, view: EpisodeView, digest: str, source: str) -> None:
         sql = (
             "INSERT INTO episodes (episode, task, digest, server, status, started, run, sample, "
-            "reference, facets, notes, opening, parent) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            "reference, facets, notes, opening, parent, source) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
         )
         identity = (view.episode, view.task, digest, self.server, view.status, view.started)
         labels = (view.run, view.sample, view.reference, json.dumps(view.facets), json.dumps(view.notes))
-        self.database.write_soon((sql, (*identity, *labels, _opening(view), view.parent)))
+        self.database.write_soon((sql, (*identity, *labels, _opening(view), view.parent, printable(source))))
 
     def mark_running(self, view: EpisodeView) -> None:
         sql = "UPDATE episodes SET status = 'running', opening = ? WHERE episode = ?"
@@ -88,7 +83,7 @@ class Store:
     def end(self, view: EpisodeSummary, files: Mapping[str, bytes]) -> Write:
         sql = (
             "UPDATE episodes SET status = ?, reward = ?, reason = ?, info = ?, ended = ?, "
-            f"step_count = max(?, {_STEP_COUNT}) WHERE episode = ? AND server = ?"
+            f"step_count = max(?, {STORED_STEPS}) WHERE episode = ? AND server = ?"
         )
         outcome = (view.status, view.reward, view.reason, json.dumps(view.info), view.ended, view.step_count)
         if files:  # Apart, so that a file which cannot be stored does not cost the reward.
@@ -98,7 +93,7 @@ class Store:
     def give_up(self, server: str) -> None:
         """Ends the episodes that a dead server left with no submission."""
         sql = (
-            f"UPDATE episodes SET status = 'unscored', reason = ?, ended = ?, step_count = {_STEP_COUNT} "
+            f"UPDATE episodes SET status = 'unscored', reason = ?, ended = ?, step_count = {STORED_STEPS} "
             "WHERE server = ? AND ended IS NULL AND submission IS NULL"
         )
         self.database.write_soon((sql, (LOST, time.time(), server)))
@@ -118,7 +113,7 @@ class Store:
         return tuple(row) == (self.server, "grading")
 
     async def view(self, episode: str) -> EpisodeView:
-        fields = _fields(await self._row(f"{_SUMMARY}, answer, opening", episode))
+        fields = summary_fields(await self._row(f"{SUMMARY}, answer, opening", episode))
         return EpisodeView(**json.loads(fields.pop("opening")), **fields)
 
     async def latest(self, episode_or_task: str | None) -> str | None:
@@ -128,6 +123,11 @@ class Store:
             test, values = "episode = ? OR (task = ? AND NOT reference)", [printable(episode_or_task)] * 2
         sql = f"SELECT episode FROM episodes WHERE {test} ORDER BY rowid DESC LIMIT 1"
         return next((episode for (episode,) in await self.database.read(sql, *values)), None)
+
+    async def origin(self, episode: str) -> tuple[str, str, str | None]:
+        """Its task's ref, the digest of that task's text, and the path of its source."""
+        task, digest, source = await self._row("task, digest, source", episode)
+        return task, digest, source
 
     async def ownership(self, episode: str) -> Ownership:
         return _ownership(await self._row(_OWNERSHIP, episode))
@@ -152,7 +152,7 @@ class Store:
     async def steps(self, episode: str, offset: int, limit: int | None) -> list[Step]:
         columns = ", ".join(Step.model_fields)
         sql = f"SELECT {columns} FROM steps WHERE episode = ? ORDER BY number LIMIT ? OFFSET ?"
-        rows = await self.database.read(sql, episode, *_page(limit, offset))
+        rows = await self.database.read(sql, episode, *page_bounds(limit, offset))
         return [Step(**{**dict(row), "arguments": json.loads(row["arguments"])}) for row in rows]
 
     async def file_names(self, episode: str) -> list[str]:
@@ -165,41 +165,6 @@ class Store:
     async def file(self, episode: str, name: str) -> bytes:
         sql = "SELECT data FROM files WHERE episode = ? AND name = ? ORDER BY rowid DESC LIMIT 1"
         return bytes((await self.database.read(sql, episode, name))[0][0])
-
-    async def run_files(self, run: str, name: str) -> dict[str, bytes]:
-        """The file of that name, for each of the run's episodes that has one."""
-        sql = "SELECT episode, data FROM episodes JOIN files USING (episode) WHERE run = ? AND name = ?"
-        return {episode: bytes(data) for episode, data in await self.database.read(sql, printable(run), name)}
-
-    async def page(self, wanted: Mapping[str, Sequence[str]], limit: int | None, offset: int) -> EpisodePage:
-        """Newest first. `wanted` gives, for some columns, the values that they may have."""
-        tests = [f"{column} IN ({', '.join('?' * len(values))})" for column, values in wanted.items()]
-        source = f"FROM episodes WHERE {' AND '.join(tests) or 1}"
-        values = [printable(value) for allowed in wanted.values() for value in allowed]
-        sql = f"SELECT {_SUMMARY} {source} ORDER BY rowid DESC LIMIT ? OFFSET ?"
-        rows = await self.database.read(sql, *values, *_page(limit, offset))
-        total = (await self.database.read(f"SELECT count(*) {source}", *values))[0][0]
-        end = offset + len(rows)
-        episodes = [EpisodeSummary(**_fields(row)) for row in rows]
-        return EpisodePage(episodes=episodes, total=total, next_offset=end if end < total else None)
-
-    async def runs(self) -> list[RunCard]:
-        """The one most recently worked on comes first."""
-        sql = (
-            "SELECT run AS name, min(started) AS started, max(coalesce(ended, started)) AS updated, "
-            "count(*) AS episodes FROM episodes WHERE run IS NOT NULL GROUP BY run ORDER BY updated DESC"
-        )
-        return [RunCard(**dict(row)) for row in await self.database.read(sql)]
-
-    async def results(self, run: str) -> list[Result]:
-        """Oldest first. They are read in batches, so that agents are served in between."""
-        sql = f"SELECT rowid, {_RESULT} FROM episodes WHERE run = ? AND rowid > ? ORDER BY rowid LIMIT ?"
-        read_facets = cache(lambda text: {name: tuple(values) for name, values in json.loads(text).items()})
-        results, last = list[Result](), 0
-        while rows := await self.database.read(sql, printable(run), last, _RESULTS_PER_READ):
-            results += [Result._make((*row[1:-1], read_facets(row[-1]))) for row in rows]
-            last = rows[-1][0]
-        return results
 
     async def rename_run(self, old: str, new: str) -> None:
         await self.database.write(("UPDATE episodes SET run = ? WHERE run = ?", (new, old)))
@@ -217,10 +182,6 @@ def _opening(view: EpisodeView) -> str:
     return json.dumps(view.model_dump(include=set(Opening.model_fields)))
 
 
-def _fields(row: sqlite3.Row) -> dict[str, Any]:
-    return {**dict(row), **{name: json.loads(row[name]) for name in ("facets", "info", "notes")}}
-
-
 def _ownership(row: sqlite3.Row) -> Ownership:
     episode, task, digest, grader, server, submission, tested = row
     notes = json.loads(submission or "{}")
@@ -231,9 +192,3 @@ def _ownership(row: sqlite3.Row) -> Ownership:
 def _files(episode: str, role: str, files: Mapping[str, bytes]) -> list[Statement]:
     sql = "INSERT OR REPLACE INTO files VALUES (?, ?, ?, ?)"
     return [(sql, (episode, role, printable(name), data)) for name, data in files.items()]
-
-
-def _page(limit: int | None, offset: int) -> tuple[int, int]:
-    if not (0 <= offset < 2**63 and 0 <= (limit or 0) < 2**63):
-        raise InputError("limit and offset must not be negative, and must fit in 63 bits")
-    return -1 if limit is None else limit, offset

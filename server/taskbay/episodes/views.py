@@ -10,6 +10,7 @@ from taskbay.model import Frozen, JsonObject, Opening
 Status = Literal["starting", "running", "grading", "scored", "unscored", "abandoned"]
 OPEN_STATUSES = ("starting", "running", "grading")
 LOST = "its server stopped before the work was submitted"
+OUT_OF_MONEY = "its run was stopped by --max-cost before the work was submitted"
 
 
 class EpisodeSummary(Frozen):
@@ -86,6 +87,30 @@ class Result(NamedTuple):
     prompt_tokens: int
     completion_tokens: int
     facets: Mapping[str, tuple[str, ...]]
+    steps: int = 0
+    step: int | None = None
+    """Of the training run that played it."""
+    parent: str | None = None
+    flagged: int = 0
+    """1 if an audit has found something in it, else 0."""
+    cached_tokens: int = 0
+    cost: float | None = None
+    """In US dollars, of its model's calls that have a price. None if none has."""
+    unpriced: int = 0
+    """1 if some of its model's calls have no price, else 0."""
+    judge_prompt_tokens: int = 0
+    judge_completion_tokens: int = 0
+    judge_cached_tokens: int = 0
+    judge_cost: float | None = None
+
+
+class Origin(NamedTuple):
+    """Where an episode's task came from."""
+
+    source: str | None
+    """Its path, if that was recorded."""
+    is_served: bool
+    """Whether the episode's ref names that same question on this server."""
 
 
 class RunCard(Frozen):
@@ -94,6 +119,10 @@ class RunCard(Frozen):
     updated: float
     episodes: int
     """Every attempt, also those that were interrupted or done again."""
+    replaced: int = 0
+    """Of those, the ones that another attempt stands for."""
+    flagged: int = 0
+    """Of those, the ones in which an audit has found something."""
 
 
 class Load(NamedTuple):

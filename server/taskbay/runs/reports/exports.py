@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import logging
 import re
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from urllib.parse import quote
@@ -12,7 +14,10 @@ from taskbay.episodes.records import Records
 from taskbay.episodes.views import EpisodeView, Result
 from taskbay.model import InputError, JsonObject
 from taskbay.runs.reports.atif import trajectory
+from taskbay.runs.reports.tokens import token_sequences
 from taskbay.runs.reports.transcripts import load_conversations, load_transcript, result_row
+
+log = logging.getLogger(__name__)
 
 PATCH = "patch.diff"
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠]")
@@ -63,7 +68,36 @@ async def as_trajectories(records: Records, episodes: Episodes) -> AsyncIterator
         yield json.dumps(trajectory(view, await load_conversations(records, view))) + "\n"
 
 
-EXPORTERS = {"jsonl": as_jsonl, "csv": as_csv, "swebench": as_predictions, "atif": as_trajectories}
+async def as_tokens(records: Records, episodes: Episodes) -> AsyncIterator[str]:
+    """One sequence to a line. Those of an Unscored episode are masked whole, so that none passes for a 0."""
+    gaps, has_ids = Counter[str](), False
+    for episode in episodes:
+        sequences = token_sequences((await records.model_calls(episode.episode)).calls, gaps)
+        has_ids = has_ids or bool(sequences)
+        gaps["episodes have no token ids, and are left out"] += not sequences
+        not_kept = (await records.view(episode.episode)).notes.get("calls_not_kept")
+        gaps["episodes were too long to record whole, and lack their last calls"] += bool(not_kept)
+        for sequence in sequences:
+            if episode.reward is None:
+                sequence.loss_mask = [0] * len(sequence.token_ids)
+                gaps["sequences are of Unscored episodes: their reward is null and their mask all 0"] += 1
+            row = {"episode": episode.episode, "task": episode.task, "reward": episode.reward}
+            yield json.dumps({**row, **vars(sequence)}) + "\n"
+    if not has_ids:
+        raise InputError(
+            "these episodes have no token ids: run with --token-ids --logprobs, on vLLM, SGLang or llama.cpp"
+        )
+    for gap, count in (+gaps).items():
+        log.warning("%d %s", count, gap)
+
+
+EXPORTERS = {
+    "jsonl": as_jsonl,
+    "csv": as_csv,
+    "swebench": as_predictions,
+    "atif": as_trajectories,
+    "tokens": as_tokens,
+}
 
 
 async def write_export(records: Records, episodes: Episodes, form: str, path: Path) -> None:

@@ -2,16 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from statistics import NormalDist, fmean
 from typing import TypeVar
 
-from taskbay.episodes.views import LOST, EpisodeSummary, Result
+from taskbay.episodes.attempts import has_outcome, standing
+from taskbay.episodes.views import Result
+from taskbay.llm.recording import TOKEN_COUNTS
 from taskbay.model import Frozen
 from taskbay.runs.batches import FULL_REWARD
 
-EpisodeT = TypeVar("EpisodeT", EpisodeSummary, Result)
+KeyT = TypeVar("KeyT", str, int)
 _USUAL_KS = (1, 2, 4, 5, 8, 10, 16, 32, 64, 100, 128, 256)
 Interval = tuple[float, float]
 _Z = NormalDist().inv_cdf(0.975)
@@ -25,9 +27,24 @@ class PassRate(Frozen):
     """Those with at least k scored samples. The others have no unbiased estimate, and are left out."""
 
 
-class Summary(Frozen):
+class Usage(Frozen):
+    """What a model was used for, in every attempt: those that were replaced or stopped were paid for too."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    """They are among the prompt tokens."""
+    cost: float | None
+    """In US dollars, of the calls that have a price. None if none has."""
+    unpriced: int
+    """Episodes with calls that have no price, and that `cost` therefore lacks."""
+
+
+class Summary(Usage):
     tasks: int
     scored: int
+    passed: int
+    """Scored samples with the full reward."""
     unscored: int
     mean: float | None
     """Each task weighs the same, however many of its samples were scored."""
@@ -39,8 +56,20 @@ class Summary(Frozen):
     """Samples that are under way or were interrupted. No other figure counts them."""
     exposed: int
     """Outcomes whose agent could have read the sources or the store."""
-    prompt_tokens: int
-    completion_tokens: int
+    flagged: int
+    """Outcomes in which an audit has found something."""
+    judge: Usage
+
+
+class Flip(Frozen):
+    """A task whose mean reward differs between two runs."""
+
+    task: str
+    first: float
+    second: float
+    first_episode: str
+    second_episode: str
+    """The samples that show it best: the worse run's lowest and the better run's highest."""
 
 
 class Comparison(Frozen):
@@ -53,52 +82,41 @@ class Comparison(Frozen):
     worse: int
 
 
-def has_outcome(episode: EpisodeSummary | Result) -> bool:
-    """Not if it is open, or was stopped from outside and so tells nothing of the agent or the task."""
-    return episode.status == "scored" or (episode.status == "unscored" and episode.reason != LOST)
-
-
-def standing(episodes: Iterable[EpisodeT]) -> list[EpisodeT]:
-    """The one episode that stands for each task and sample: its score, else its last outcome or attempt."""
-    chosen: dict[tuple[str, int | str], EpisodeT] = {}
-    for episode in sorted(episodes, key=attrgetter("started")):
-        slot = episode.task, episode.episode if episode.sample is None else episode.sample
-        held = chosen.get(slot)
-        is_handed_in = has_outcome(episode) or episode.status == "grading"
-        if held is None or not has_outcome(held) or (is_handed_in and held.status != "scored"):
-            chosen[slot] = episode
-    return list(chosen.values())
-
-
 class Outcomes:
     """What reports count of one run's attempts: at most one Scored or Unscored for each task and sample."""
 
     def __init__(self, results: Iterable[Result]) -> None:
-        slots = standing(results)
-        self.counted = list(filter(has_outcome, slots))
-        self._unfinished = len(slots) - len(self.counted)
+        self.attempts = list(results)
+        self.standing = standing(self.attempts)
+        """One for each task and sample, finished or not."""
+        self.counted = list(filter(has_outcome, self.standing))
 
-    def summary(self) -> Summary:
-        return _summary(self.counted, self._unfinished)
+    def summary(self, *, every_k: bool = False) -> Summary:
+        return summarise(self.counted, self.attempts, len(self.standing) - len(self.counted), every_k)
 
     def facets(self) -> dict[str, set[str]]:
         """Each facet, with the values that these tasks have."""
         values = defaultdict[str, set[str]](set)
-        for name, own in dict.fromkeys(pair for result in self.counted for pair in result.facets.items()):
-            values[name].update(own)
+        # Results with equal facets share one mapping.
+        for facets in {id(result.facets): result.facets for result in self.counted}.values():
+            for name, own in facets.items():
+                values[name].update(own)
         return dict(values)
 
-    def by_facet(self, facet: str) -> dict[str, Summary]:
+    def by_facet(self, facet: str, *, every_k: bool = False) -> dict[str, Summary]:
         """A task with several values counts under each."""
-        groups = defaultdict(list)
-        for result in self.counted:
-            for value in set(result.facets.get(facet) or ["(none)"]):
-                groups[value].append(result)
-        return {value: _summary(groups[value], 0) for value in sorted(groups)}
+        return self._split(lambda result: set(result.facets.get(facet) or ["(none)"]), every_k)
+
+    def by_task(self, *, every_k: bool = False) -> dict[str, Summary]:
+        return self._split(lambda result: [result.task], every_k)
+
+    def by_step(self, *, every_k: bool = False) -> dict[int, Summary]:
+        """A training run's curve. Episodes with no step are left out."""
+        return self._split(lambda result: [] if result.step is None else [result.step], every_k)
 
     def against(self, first: "Outcomes") -> Comparison:
         before, after = _rewards_by_task(first.counted), _rewards_by_task(self.counted)
-        gains = [fmean(after[task]) - fmean(before[task]) for task in before if task in after]
+        gains = [_gain(before[task], after[task]) for task in before if task in after]
         return Comparison(
             tasks=len(gains),
             difference=fmean(gains) if gains else None,
@@ -107,23 +125,81 @@ class Outcomes:
             worse=sum(gain < 0 for gain in gains),
         )
 
+    def flips(self, first: "Outcomes") -> list[Flip]:
+        """The tasks that `against` counts as better or worse: the greatest loss first."""
+        before, after = _scored_by_task(first.counted), _scored_by_task(self.counted)
+        flips = []
+        for task in filter(after.__contains__, before):
+            old, new = before[task], after[task]
+            old_rewards, new_rewards = list(old.values()), list(new.values())
+            if gain := _gain(old_rewards, new_rewards):
+                pick_old, pick_new = (min, max) if gain > 0 else (max, min)
+                flip = Flip(
+                    task=task,
+                    first=fmean(old_rewards),
+                    second=fmean(new_rewards),
+                    first_episode=pick_old(old, key=old.__getitem__),
+                    second_episode=pick_new(new, key=new.__getitem__),
+                )
+                flips.append(flip)
+        return sorted(flips, key=lambda flip: flip.second - flip.first)
 
-def _summary(counted: Sequence[Result], unfinished: int) -> Summary:
-    tasks = list(_rewards_by_task(counted).values())
-    reasons = Counter(result.reason or "" for result in counted if result.reward is None)
+    def _split(self, keys: Callable[[Result], Iterable[KeyT]], every_k: bool) -> dict[KeyT, Summary]:
+        counted = _grouped(self.counted, keys)
+        attempts = counted if len(self.attempts) == len(self.counted) else _grouped(self.attempts, keys)
+        return {key: summarise(counted[key], attempts[key], 0, every_k) for key in sorted(counted)}
+
+
+def summarise(
+    counted: Sequence[Result], attempts: Sequence[Result], unfinished: int = 0, every_k: bool = False
+) -> Summary:
+    """The rewards of `counted`, and what `attempts` cost. `every_k` is for more than the usual pass@k."""
+    rewards = _rewards_by_task(counted)
+    unscored = [result for result in counted if result.reward is None]
+    # Tasks with the same rewards are worked out once.
+    alike = Counter(map(tuple, rewards.values()))
+    kinds = Counter[tuple[int, int]]()
+    for own, count in alike.items():
+        kinds[len(own), sum(reward >= FULL_REWARD for reward in own)] += count
+    means = _means(alike)
     return Summary(
-        tasks=len({result.task for result in counted}),
-        scored=sum(map(len, tasks)),
-        unscored=reasons.total(),
-        mean=fmean(map(fmean, tasks)) if tasks else None,
-        interval=mean_interval(tasks),
-        pass_at=_pass_rates(tasks),
-        unscored_reasons=dict(reasons.most_common()),
+        tasks=len(rewards) + len({result.task for result in unscored if result.task not in rewards}),
+        scored=len(counted) - len(unscored),
+        passed=sum(passed * count for (_, passed), count in kinds.items()),
+        unscored=len(unscored),
+        mean=fmean(means) if means else None,
+        interval=_mean_interval(alike, means),
+        pass_at=_pass_rates(kinds, every_k),
+        unscored_reasons=dict(Counter(result.reason or "" for result in unscored).most_common()),
         unfinished=unfinished,
-        exposed=sum(result.exposed for result in counted),
-        prompt_tokens=sum(result.prompt_tokens for result in counted),
-        completion_tokens=sum(result.completion_tokens for result in counted),
+        exposed=_total(counted, "exposed"),
+        flagged=_total(counted, "flagged"),
+        **dict(_usage(attempts, "", _total(attempts, "unpriced"))),
+        judge=_judge_usage(attempts),
     )
+
+
+def _judge_usage(attempts: Sequence[Result]) -> Usage:
+    judged = [result for result in attempts if result.judge_prompt_tokens or result.judge_cost is not None]
+    return _usage(judged, "judge_", sum(result.judge_cost is None for result in judged))
+
+
+def _usage(attempts: Sequence[Result], prefix: str, unpriced: int) -> Usage:
+    costs = [cost for cost in map(attrgetter(f"{prefix}cost"), attempts) if cost is not None]
+    tokens = {name: _total(attempts, prefix + name) for name in TOKEN_COUNTS}
+    return Usage(**tokens, cost=math.fsum(costs) if costs else None, unpriced=unpriced)
+
+
+def _total(results: Iterable[Result], field: str) -> int:
+    return sum(map(attrgetter(field), results))
+
+
+def _grouped(results: Iterable[Result], keys: Callable[[Result], Iterable[KeyT]]) -> dict[KeyT, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        for key in keys(result):
+            groups[key].append(result)
+    return groups
 
 
 def _rewards_by_task(results: Iterable[Result]) -> dict[str, list[float]]:
@@ -134,13 +210,32 @@ def _rewards_by_task(results: Iterable[Result]) -> dict[str, list[float]]:
     return rewards
 
 
-def _pass_rates(tasks: Sequence[Sequence[float]]) -> list[PassRate]:
-    kinds = Counter[tuple[int, int]]()
-    for rewards, count in Counter(map(tuple, tasks)).items():
-        kinds[len(rewards), sum(reward >= FULL_REWARD for reward in rewards)] += count
-    most = max(map(len, tasks), default=0)
+def _scored_by_task(results: Iterable[Result]) -> dict[str, dict[str, float]]:
+    rewards = defaultdict[str, dict[str, float]](dict)
+    for result in results:
+        if result.reward is not None:
+            rewards[result.task][result.episode] = result.reward
+    return rewards
+
+
+def _gain(before: Sequence[float], after: Sequence[float]) -> float:
+    """Rounded, as the means of 3 and of 5 equal rewards can differ in their last bit."""
+    return round(fmean(after) - fmean(before), 12)
+
+
+def _means(alike: Counter[tuple[float, ...]]) -> list[float]:
+    means: list[float] = []
+    for rewards, count in alike.items():
+        means += [fmean(rewards)] * count
+    return means
+
+
+def _pass_rates(kinds: Counter[tuple[int, int]], every_k: bool) -> list[PassRate]:
+    """`kinds` counts the tasks by their samples and their passes."""
+    most = max((samples for samples, _ in kinds), default=0)
+    ks = range(1, most + 1) if every_k else sorted(k for k in {*_USUAL_KS, most} if 0 < k <= most)
     rates = []
-    for k in sorted(k for k in {*_USUAL_KS, most} if 0 < k <= most):
+    for k in ks:
         counts = {kind: count for kind, count in kinds.items() if kind[0] >= k}
         rate = fmean([pass_at(k, *kind) for kind in counts], weights=list(counts.values()))
         rates.append(PassRate(k=k, rate=rate, tasks=sum(counts.values())))
@@ -153,8 +248,12 @@ def mean_interval(tasks: Sequence[Sequence[float]]) -> Interval | None:
     Rewards of 0 and 1 get Wilson's interval, which holds up near both ends, at the number of independent
     trials that would vary as much as the tasks' means do (after Korn and Graubard). Others get Student's.
     """
-    means = list(map(fmean, tasks))
-    values = {reward for rewards in tasks for reward in rewards}
+    alike = Counter(map(tuple, tasks))
+    return _mean_interval(alike, _means(alike))
+
+
+def _mean_interval(alike: Counter[tuple[float, ...]], means: Sequence[float]) -> Interval | None:
+    values = {reward for rewards in alike for reward in rewards}
     if not values or values - {0, 1}:
         interval = student_interval(means)
         if interval and min(values) >= 0 and max(values) <= 1:
@@ -167,7 +266,8 @@ def mean_interval(tasks: Sequence[Sequence[float]]) -> Interval | None:
     # One more task that varies as much as any can, since a few tasks tend to understate their variance.
     spread = (_variance(means) * (count - 1) + widest) / count
     trials = count * widest / spread * (_Z / _t(count - 1)) ** 2
-    return _wilson(mean, min(max(trials, count), sum(map(len, tasks))))
+    samples = sum(len(rewards) * tasks for rewards, tasks in alike.items())
+    return _wilson(mean, min(max(trials, count), samples))
 
 
 def student_interval(values: Sequence[float]) -> Interval | None:

@@ -10,18 +10,20 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, takewhile
+from typing import NamedTuple
 
 import anyio
 from filelock import FileLock, Timeout
 
 from taskbay.bay import Bay
-from taskbay.episodes.views import EpisodeSummary, EpisodeView
+from taskbay.episodes.attempts import has_outcome, standing
+from taskbay.episodes.views import OUT_OF_MONEY, EpisodeSummary, EpisodeView
 from taskbay.grading.faults import Fault
 from taskbay.llm.recording import Recording
 from taskbay.model import InputError, JsonObject, NotFoundError, describe
 from taskbay.runs.batches import map_in_order
 from taskbay.runs.images import prefetching
-from taskbay.runs.reports.summary import has_outcome, standing
+from taskbay.runs.rollouts.budget import Budget
 from taskbay.runs.rollouts.settings import Protocol, Settings
 
 MAX_FAILURES_IN_A_ROW = 10
@@ -67,18 +69,35 @@ class Agent(ABC):
         """
 
 
-async def _until_stopped(agent: Agent, attempt: Attempt) -> tuple[Fault, str]:
+async def _until_stopped(agent: Agent, attempt: Attempt, budget: Budget) -> tuple[Fault, str]:
     """The one place that names why an agent stopped: it ran out of something, or its harness failed."""
     minutes = attempt.settings.timeout_minutes or math.inf
-    try:
-        with anyio.move_on_after(60 * minutes):
-            return Fault.WRONG_ANSWER, await agent.play(attempt)
-    except Exception as error:
-        return Fault.UNGRADABLE, describe(error)
+
+    async def save_usage() -> None:
+        await attempt.bay.annotate_episode(attempt.view.episode, attempt.recording.notes())
+
+    stop = None
+    with anyio.move_on_after(60 * minutes), budget.metering(attempt.recording, save_usage) as metered:
+        try:
+            stop = Fault.WRONG_ANSWER, await agent.play(attempt)
+        except Exception as error:
+            stop = Fault.UNGRADABLE, describe(error)
+    if metered.cancel_called:  # Whatever the agent made of the call that it did not get.
+        return Fault.UNGRADABLE, OUT_OF_MONEY
+    if stop:
+        return stop
     reason = f"the time limit of {minutes:g} minutes was reached"
     if attempt.outage:
         return Fault.UNGRADABLE, f"{attempt.outage}, and {reason}"
     return Fault.WRONG_ANSWER, reason
+
+
+class Earlier(NamedTuple):
+    """The attempt that stands for a slot. It is small, as a long run holds one for each."""
+
+    episode: str
+    is_scored: bool
+    has_outcome: bool
 
 
 @dataclass(frozen=True)
@@ -89,16 +108,22 @@ class Run:
     name: str
     setup: str
     """A hash of all that makes results comparable: the task sets, the agent and the settings."""
-    earlier: dict[tuple[str, int | None], EpisodeSummary]
+    earlier: dict[tuple[str, int | None], Earlier]
     set_aside: str | None
     """The name that the earlier results were given, to start afresh."""
+    budget: Budget
 
-    def kept(self, slots: Iterable[Slot], retry_unscored: bool) -> dict[Slot, EpisodeSummary]:
-        """The earlier outcomes that stand."""
-        found = {slot: self.earlier[slot] for slot in slots if slot in self.earlier}
-        if retry_unscored:
-            return {slot: episode for slot, episode in found.items() if episode.reward is not None}
-        return {slot: episode for slot, episode in found.items() if has_outcome(episode)}
+    @property
+    def obstacle(self) -> str | None:
+        """Why no more episodes start."""
+        return self.agent.obstacle or self.budget.obstacle
+
+    def kept(self, slot: Slot, retry_unscored: bool) -> str | None:
+        """The episode whose earlier outcome stands."""
+        earlier = self.earlier.get(slot)
+        if earlier and (earlier.is_scored if retry_unscored else earlier.has_outcome):
+            return earlier.episode
+        return None
 
     async def play(
         self,
@@ -107,28 +132,34 @@ class Run:
         emit: Callable[[EpisodeSummary], None],
         max_cache_bytes: int | None = None,
     ) -> None:
-        """Emits the outcomes as they come. It stops at the agent's obstacle."""
+        """Emits the outcomes as they come. It stops at an obstacle."""
 
         async def fill(slot: Slot) -> None:
             task, _ = slot
             key = (await self.bay.key_digests([task])).get(task)
             async with prefetcher.playing(task):
                 episode = await self._finish_earlier(slot) or await self._play_anew(slot)
+                if episode.reason == OUT_OF_MONEY:
+                    return
+                usage = episode.info.get("judge_usage")
+                if isinstance(usage, dict) and isinstance(cost := usage.get("cost"), int | float):
+                    self.budget.charge(cost)
                 # Only now has the image been pulled.
                 images = await _image_ids(self.bay, [task])
                 graded_by = json.dumps({"key": key, "image": images.get(task)})
                 await self.bay.annotate_episode(episode.episode, {}, {_GRADED_BY: graded_by.encode()})
                 emit(episode)
 
-        until_obstacle = takewhile(lambda _: not self.agent.obstacle, slots)
+        until_obstacle = takewhile(lambda _: not self.obstacle, slots)
         tasks = [task for task, _ in slots]
         async with prefetching(self.bay, tasks, concurrency, max_cache_bytes) as prefetcher:
             await map_in_order(fill, until_obstacle, concurrency, lambda _: None)
 
     async def _finish_earlier(self, slot: Slot) -> EpisodeSummary | None:
         """Work that was submitted is graded, and never done again."""
-        if not (earlier := self.earlier.get(slot)):
+        if slot not in self.earlier:
             return None
+        earlier = await self.bay.view_episode(self.earlier[slot].episode)
         if earlier.is_over and earlier.notes.get("outage"):
             return None  # Its work was done while its model was down.
         if earlier.is_over and await self.bay.is_graded_in_place(earlier.episode):
@@ -165,8 +196,10 @@ class Run:
         )
         if view.is_over:
             return view
-        fault, reason = await _until_stopped(agent, Attempt(bay, view, settings, sample))
+        fault, reason = await _until_stopped(agent, Attempt(bay, view, settings, sample), self.budget)
         ended = await bay.stop_episode(view.episode, fault, reason)
+        if reason == OUT_OF_MONEY:
+            return ended
         agent.failures_in_a_row = agent.failures_in_a_row + 1 if fault is Fault.UNGRADABLE else 0
         if agent.failures_in_a_row >= MAX_FAILURES_IN_A_ROW and not agent.obstacle:
             agent.obstacle = f"{agent.failures_in_a_row} episodes in a row failed. The last: {reason}"
@@ -175,12 +208,23 @@ class Run:
 
 @asynccontextmanager
 async def open_run(
-    bay: Bay, agent: Agent, flags: Settings, *, name: str | None = None, place: str = "", fresh: bool = False
+    bay: Bay,
+    agent: Agent,
+    flags: Settings,
+    *,
+    name: str | None = None,
+    place: str = "",
+    fresh: bool = False,
+    max_cost: float | None = None,
 ) -> AsyncIterator[Run]:
     """Holds the run against other processes. `place` is where the agent is served.
 
     It is part of the default name only, so that a named run can follow its model to another address.
     """
+    if max_cost is not None and not 0 <= max_cost < math.inf:
+        raise InputError("--max-cost takes an amount of US dollars, 0 or more")
+    if max_cost is not None and not agent.is_priced:
+        raise InputError(f"--max-cost cannot be kept, since no price is known for the calls of {agent.name}")
     for taskset, source in bay.sources.items():
         Settings.parse(source.common.rollout, taskset)
     setup = _digest([_tasksets(bay), agent.identity, flags.model_dump(exclude_none=True)])
@@ -200,13 +244,35 @@ async def open_run(
     with held:
         await bay.recover()
         set_aside = await _set_aside(bay, name) if fresh else None
-        episodes = (await bay.list_episodes(run=name, limit=None)).episodes
-        await _check_resumable(bay, name, setup, episodes)
-        earlier = {(episode.task, episode.sample): episode for episode in standing(episodes)}
-        yield Run(bay, agent, flags, name, setup, earlier, set_aside)
+        await _check_resumable(bay, name, setup)
+        earlier, budget = await _progress(bay, name, max_cost)
+        yield Run(bay, agent, flags, name, setup, earlier, set_aside, budget)
 
 
-async def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[EpisodeSummary]) -> None:
+async def _progress(
+    bay: Bay, name: str, max_cost: float | None
+) -> tuple[dict[tuple[str, int | None], Earlier], Budget]:
+    attempts = await bay.run_results(name)
+    spent = math.fsum((attempt.cost or 0) + (attempt.judge_cost or 0) for attempt in attempts)
+    if max_cost is not None and (unpriced := sum(attempt.unpriced for attempt in attempts)):
+        log.warning("%d earlier episodes have calls with no price, which --max-cost cannot count", unpriced)
+    earlier = {
+        (result.task, result.sample): Earlier(result.episode, result.reward is not None, has_outcome(result))
+        for result in standing(attempts)
+    }
+    return earlier, Budget(max_cost, spent)
+
+
+async def _check_resumable(bay: Bay, name: str, setup: str) -> None:
+    rebuilt = set()
+    async for episodes in bay.run_episodes(name):
+        _check_same_work(bay, name, setup, episodes)
+        rebuilt |= await _check_same_grading(bay, name, episodes)
+    if rebuilt:  # Not refused: the same recipe, built again, has another id too.
+        log.warning("images have changed since %d tasks were graded, such as %s", len(rebuilt), min(rebuilt))
+
+
+def _check_same_work(bay: Bay, name: str, setup: str, episodes: Sequence[EpisodeSummary]) -> None:
     if any(episode.notes.get("setup") != setup for episode in episodes):
         raise InputError(
             f"the run {name} was made with other sources, another agent or other settings: "
@@ -217,8 +283,12 @@ async def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[E
         with suppress(NotFoundError):
             if _digest(bay.indexed_task(task).brief) != wording:
                 raise InputError(f"{task} has changed since the run {name} played it: use --fresh")
+
+
+async def _check_same_grading(bay: Bay, name: str, episodes: Sequence[EpisodeSummary]) -> set[str]:
+    """Gives the tasks whose image has another id now."""
     # Only scores are kept, so only they can be stale. Those of older versions have no record, and pass.
-    stored = await bay.run_files(name, _GRADED_BY)
+    stored = await bay.run_files(name, _GRADED_BY, [episode.episode for episode in episodes])
     scored = [episode for episode in episodes if episode.reward is not None and episode.episode in stored]
     keys = await bay.key_digests({episode.task for episode in scored})
     images = await _image_ids(bay, keys)
@@ -231,8 +301,7 @@ async def _check_resumable(bay: Bay, name: str, setup: str, episodes: Sequence[E
             )
         if _differ(then["image"], images.get(task)):
             rebuilt.add(task)
-    if rebuilt:  # Not refused: the same recipe, built again, has another id too.
-        log.warning("images have changed since %d tasks were graded, such as %s", len(rebuilt), min(rebuilt))
+    return rebuilt
 
 
 def _differ(then: str | None, now: str | None) -> bool:

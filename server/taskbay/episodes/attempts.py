@@ -1,0 +1,32 @@
+"""A run may attempt a task and sample several times. This says which attempt counts."""
+
+from collections.abc import Iterable
+from operator import attrgetter
+
+from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodeSummary, Result
+
+
+def has_outcome(episode: EpisodeSummary | Result) -> bool:
+    """Not if it is open, or was stopped from outside and so tells nothing of the agent or the task."""
+    if episode.status == "unscored":
+        return episode.reason not in (LOST, OUT_OF_MONEY)
+    return episode.status == "scored"
+
+
+def standing(attempts: Iterable[Result]) -> list[Result]:
+    """The one attempt that stands for each task and sample: its score, else its last outcome or attempt.
+
+    An episode with no sample, such as a trainer's, stands for itself.
+    """
+    chosen: dict[object, Result] = {}
+    for attempt in sorted(attempts, key=attrgetter("started")):
+        slot = attempt.episode if attempt.sample is None else (attempt.task, attempt.sample)
+        held = chosen.setdefault(slot, attempt)
+        if held is not attempt and _replaces(attempt, held):
+            chosen[slot] = attempt
+    return list(chosen.values())
+
+
+def _replaces(later: Result, held: Result) -> bool:
+    is_handed_in = has_outcome(later) or later.status == "grading"
+    return not has_outcome(held) or (is_handed_in and held.status != "scored")

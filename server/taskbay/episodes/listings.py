@@ -1,0 +1,192 @@
+"""Reading many stored episodes at once: lists, runs and a run's results."""
+
+import json
+import sqlite3
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, Literal, get_args
+
+from taskbay.episodes.attempts import standing
+from taskbay.episodes.database import Database
+from taskbay.episodes.views import EpisodePage, EpisodeSummary, Result, RunCard
+from taskbay.model import InputError, printable, suggest
+
+Order = Literal["started", "reward", "steps", "cost"]
+STORED_STEPS = "(SELECT count(*) FROM steps WHERE steps.episode = episodes.episode)"
+# The count is written when an episode ends.
+_STEPS = f"iif(ended IS NULL, max(step_count, {STORED_STEPS}), step_count)"
+SUMMARY = ", ".join(
+    f"{_STEPS} AS {name}" if name == "step_count" else name for name in EpisodeSummary.model_fields
+)
+_RESULT = ", ".join(_STEPS if name == "steps" else name for name in Result._fields)
+_ORDERS = {"started": "rowid", "reward": "reward", "steps": _STEPS, "cost": "cost"}
+_ROWS_PER_READ = 2000
+_ANY_OF = "IN (SELECT value FROM json_each(?))"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Which episodes a list holds besides those of a task, status or run, and in what order."""
+
+    replaced: bool = True
+    """False leaves out attempts that another has replaced, so that the list agrees with the report."""
+    other_sources: bool = True
+    """False leaves out the episodes of another question that had the given task's ref."""
+    min_reward: float | None = None
+    max_reward: float | None = None
+    """Neither lets an episode with no reward through."""
+    reason: str | None = None
+    parent: str | None = None
+    step: int | None = None
+    flagged: bool | None = None
+    order: Order = "started"
+    descending: bool = True
+    """Episodes with no reward or no cost come last either way."""
+
+
+class Listings:
+    def __init__(self, database: Database) -> None:
+        self._read = database.read
+
+    async def page(
+        self, wanted: Mapping[str, Sequence[str]], limit: int | None, offset: int, listing: Listing
+    ) -> EpisodePage:
+        """`wanted` gives, for some columns, the values that they may have."""
+        if listing.order not in _ORDERS:
+            raise InputError(f"no order {listing.order!r}. {suggest(listing.order, get_args(Order))}")
+        tests, values = _tests(wanted, listing)
+        if not listing.replaced and (replaced := await self._replaced(wanted)):
+            tests.append(f"rowid NOT {_ANY_OF}")
+            values.append(json.dumps(replaced))
+        source = f"FROM episodes WHERE {' AND '.join(tests) or 1}"
+        order = f"{_ORDERS[listing.order]} {'DESC' if listing.descending else 'ASC'}"
+        if listing.order != "started":
+            order += " NULLS LAST, rowid DESC"
+        # Only row numbers are sorted, as whole rows are large.
+        chosen = f"SELECT rowid {source} ORDER BY {order} LIMIT ? OFFSET ?"
+        sql = f"SELECT {SUMMARY} FROM episodes WHERE rowid IN ({chosen}) ORDER BY {order}"
+        rows = await self._read(sql, *values, *page_bounds(limit, offset))
+        total = (await self._read(f"SELECT count(*) {source}", *values))[0][0]
+        end = offset + len(rows)
+        episodes = [EpisodeSummary(**summary_fields(row)) for row in rows]
+        return EpisodePage(episodes=episodes, total=total, next_offset=end if end < total else None)
+
+    async def runs(self) -> list[RunCard]:
+        """The one most recently worked on comes first."""
+        repeats = (
+            "SELECT count(*) - 1 AS repeats FROM episodes WHERE run = runs.name AND sample IS NOT NULL "
+            "GROUP BY task, sample HAVING repeats"
+        )
+        runs = (
+            "SELECT run AS name, min(started) AS started, max(coalesce(ended, started)) AS updated, "
+            "count(*) AS episodes FROM episodes INDEXED BY run_progress WHERE run IS NOT NULL GROUP BY run"
+        )
+        flagged = (
+            "SELECT count(*) FROM episodes INDEXED BY flagged_episodes WHERE flagged AND run = runs.name"
+        )
+        sql = (
+            f"SELECT *, (SELECT ifnull(sum(repeats), 0) FROM ({repeats})) AS replaced, "
+            f"({flagged}) AS flagged FROM ({runs}) AS runs ORDER BY updated DESC"
+        )
+        return [RunCard(**dict(row)) for row in await self._read(sql)]
+
+    async def results(self, run: str) -> list[Result]:
+        """Oldest first."""
+        results, as_results = list[Result](), _result_maker()
+        async for rows in self._batches(_RESULT, run):
+            results += as_results(rows)
+        return results
+
+    async def summaries(self, run: str) -> AsyncIterator[list[EpisodeSummary]]:
+        """Oldest first, a batch at a time, as a long run's do not fit in memory."""
+        async for rows in self._batches(SUMMARY, run):
+            yield [EpisodeSummary(**summary_fields(row)) for row in rows]
+
+    async def files(self, run: str, name: str, episodes: Sequence[str] | None = None) -> dict[str, bytes]:
+        """The file of that name, for each of the run's episodes, or of the given ones, that has one."""
+        if episodes is None:
+            test, value = "IN (SELECT episode FROM episodes WHERE run = ?)", printable(run)
+        else:
+            test, value = _ANY_OF, json.dumps(episodes)
+        sql = f"SELECT episode, data FROM files WHERE episode {test} AND name = ?"
+        return {episode: bytes(data) for episode, data in await self._read(sql, value, name)}
+
+    async def _batches(self, columns: str, run: str) -> AsyncIterator[list[sqlite3.Row]]:
+        """Agents are served in between."""
+        sql = (
+            f"SELECT {columns} FROM episodes INDEXED BY run_results "
+            "WHERE run = ? AND (started, episode) > (?, ?) ORDER BY started, episode LIMIT ?"
+        )
+        last = float("-inf"), ""
+        while rows := await self._read(sql, printable(run), *last, _ROWS_PER_READ):
+            yield rows
+            last = rows[-1]["started"], rows[-1]["episode"]
+
+    async def _replaced(self, wanted: Mapping[str, Sequence[str]]) -> list[int]:
+        """The row numbers of attempts that do not stand."""
+        tests, values = _tests({name: wanted[name] for name in ("run", "task") if name in wanted}, Listing())
+        where = " AND ".join(["run IS NOT NULL AND sample IS NOT NULL", *tests])
+        repeated = (
+            f"SELECT run, task, sample FROM episodes WHERE {where} GROUP BY 1, 2, 3 HAVING count(*) > 1"
+        )
+        sql = (
+            f"SELECT {_RESULT}, run, episodes.rowid FROM ({repeated}) CROSS JOIN episodes "
+            "USING (run, task, sample) WHERE episodes.run IS NOT NULL ORDER BY run, started, episode"
+        )
+        replaced, as_results = [], _result_maker()
+        for _, group in groupby(await self._read(sql, *values), key=lambda row: row["run"]):
+            rows = list(group)
+            stands = {result.episode for result in standing(as_results(rows))}
+            replaced += [row[-1] for row in rows if row["episode"] not in stands]
+        return replaced
+
+
+def summary_fields(row: sqlite3.Row) -> dict[str, Any]:
+    return {**dict(row), **{name: json.loads(row[name]) for name in ("facets", "info", "notes")}}
+
+
+def page_bounds(limit: int | None, offset: int) -> tuple[int, int]:
+    if not (0 <= offset < 2**63 and 0 <= (limit or 0) < 2**63):
+        raise InputError("limit and offset must not be negative, and must fit in 63 bits")
+    return -1 if limit is None else limit, offset
+
+
+def _tests(wanted: Mapping[str, Sequence[str]], listing: Listing) -> tuple[list[str], list[object]]:
+    if not -(2**63) <= (listing.step or 0) < 2**63:
+        raise InputError("a step must fit in 63 bits")
+    tests = [f"{column} IN ({', '.join('?' * len(values))})" for column, values in wanted.items()]
+    values: list[object] = [printable(value) for allowed in wanted.values() for value in allowed]
+    for test, value in {
+        "reward >= ?": listing.min_reward,
+        "reward <= ?": listing.max_reward,
+        "reason = ?": listing.reason,
+        "parent = ?": listing.parent,
+        "step = ?": listing.step,
+        "flagged = ?": listing.flagged,
+    }.items():
+        if value is not None:
+            tests.append(test)
+            values.append(printable(value) if isinstance(value, str) else value)
+    return tests, values
+
+
+def _result_maker() -> Callable[[Sequence[sqlite3.Row]], list[Result]]:
+    """It works a column at a time, with no Python step for a row. Equal texts and facets are one object."""
+    texts: dict[str, str] = {}
+    read_facets = cache(_facets)
+    make = partial(tuple.__new__, Result)
+
+    def as_results(rows: Sequence[sqlite3.Row]) -> list[Result]:
+        columns: dict[str, Any] = dict(zip(Result._fields, zip(*rows, strict=True), strict=False))
+        for name in ("status", "reason", "agent"):
+            columns[name] = map(texts.setdefault, columns[name], columns[name])
+        columns["facets"] = map(read_facets, columns["facets"])
+        return list(map(make, zip(*columns.values(), strict=True)))
+
+    return as_results
+
+
+def _facets(text: str) -> dict[str, tuple[str, ...]]:
+    return {name: tuple(values) for name, values in json.loads(text).items()}

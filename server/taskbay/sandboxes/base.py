@@ -15,7 +15,16 @@ from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError, as
 
 Network = Literal["none", "public"]
 Feature = Literal[
-    "builds", "services", "users", "network", "limits", "restrictions", "platforms", "forks", "doors"
+    "builds",
+    "services",
+    "users",
+    "network",
+    "limits",
+    "restrictions",
+    "platforms",
+    "forks",
+    "doors",
+    "mounts",
 ]
 Progress = Callable[[str], None]
 MAX_TRANSFER_BYTES = 256 * 2**20
@@ -58,6 +67,17 @@ class Build(Frozen):
     timeout_seconds: float = 600
 
 
+class Mount(Frozen):
+    """A folder of the server's that a sandbox can read and run. It is no part of its image or disk."""
+
+    source: Path
+    """Its files keep their modes, so a sandbox's other users can read only what anyone can."""
+    target: str = Field(pattern=r"^(/[^/.\x00\n][^/\x00\n]*)+$")
+    """An absolute path outside the workdir, such as `/opt/taskbay/NAME`."""
+    key: str = Field(min_length=1)
+    """Stands for the content, which must not change: a provider may keep one copy for each key."""
+
+
 class SandboxSpec(Frozen):
     image: str | Build
     """An image's name. For providers with no engine, it may be a folder."""
@@ -98,6 +118,7 @@ class SandboxSpec(Frozen):
     """Side containers, started in this order, each healthy before the next, on a network of their own."""
     has_door: bool = Field(default=False, repr=False)
     """Whether `Sandbox.listen` will be called."""
+    mounts: tuple[Mount, ...] = Field(default=(), repr=False)
 
 
 class Service(Frozen):
@@ -374,6 +395,7 @@ class Provider(ABC):
             ("restrictions", "dropped privileges or a read-only system", is_restricted),
             ("platforms", f"the platform {spec.platform}", not is_native(spec.platform)),
             ("doors", "a door to allowed hosts or to a model", spec.has_door),
+            ("mounts", "a read-only folder of the server's", bool(spec.mounts)),
         ]
         if unmet := [need for feature, need, is_asked in needs if is_asked and feature not in self.features]:
             return f"the {self.name} sandbox cannot give {' or '.join(unmet)}: use --sandbox docker"

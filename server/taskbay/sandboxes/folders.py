@@ -20,6 +20,7 @@ from taskbay.sandboxes.base import (
     CpuUse,
     DiskSpace,
     Feature,
+    Mount,
     Progress,
     Provider,
     Sandbox,
@@ -47,6 +48,7 @@ class Record(Frozen):
     overlay: bool = False
     """Whether the layers are stacked copy-on-write. If not, the last is copied."""
     entrypoint: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
 
 
 class FolderSandbox(ShellSandbox):

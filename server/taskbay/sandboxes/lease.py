@@ -1,16 +1,28 @@
 """The sandboxes of one episode, removed together however it ends."""
 
 import logging
-from collections.abc import Awaitable, Callable, Collection, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import anyio
 
-from taskbay.model import InfraError
-from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec
+from taskbay.model import Frozen, InfraError
+from taskbay.sandboxes.base import Mount, Progress, Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.disk_limits import SHORTEST_PAUSE_SECONDS, DiskMeter, limited
 
 log = logging.getLogger(__name__)
+
+
+class Extras(Frozen):
+    """What the agent's own program needs of its sandbox, whatever the task."""
+
+    mounts: tuple[Mount, ...] = ()
+    has_door: bool = False
+
+    def added_to(self, spec: SandboxSpec) -> SandboxSpec:
+        changes = {"mounts": (*spec.mounts, *self.mounts), "has_door": spec.has_door or self.has_door}
+        return spec.model_copy(update=changes)
 
 
 class Lease:
@@ -29,12 +41,25 @@ class Lease:
         self._before_attach = before_attach
         self._open: dict[str, Sandbox] = {}
         self._copies: dict[str, Sandbox] = {}
+        self._agents_extras: Extras | None = None
+        """Set while the agent's sandbox is being started."""
 
     @property
     def sandboxes(self) -> list[Sandbox]:
         return list(self._open.values())
 
+    @contextmanager
+    def starting_for_agent(self, extras: Extras) -> Iterator[None]:
+        """What starts meanwhile is for the agent to work in, and not for grading."""
+        self._agents_extras = extras
+        try:
+            yield
+        finally:
+            self._agents_extras = None
+
     async def start(self, spec: SandboxSpec) -> Sandbox:
+        if self._agents_extras:
+            spec = self._agents_extras.added_to(spec)
         if obstacle := await self._provider.obstacle(spec):
             raise InfraError(obstacle)
         if self._before_start:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import posixpath
+import shlex
 import shutil
 import signal
 import subprocess
@@ -52,6 +53,8 @@ SUPERVISOR = '"$@"; [ $? -eq 137 ] || command -p rm -f "$0"'
 PRELUDE = """exec 2>/dev/null
 [ -s /etc/hosts ] || echo '127.0.0.1 localhost' >/etc/hosts
 [ ! -f /dev/.taskbay/resolv.conf ] || { rm -f /etc/resolv.conf; cp /dev/.taskbay/resolv.conf /etc; }"""
+# To make a mount point, bubblewrap would follow a sandbox's link out to our files. It can leave none here.
+MOUNTS = "/dev/.mounts"
 DEFAULT_ENV = {"PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME": "/root"}
 
 
@@ -178,7 +181,7 @@ class BubblewrapSandbox(ForkableSandbox):
             info = stack.enter_context(self._info.open("w+b"))
             bubblewrap = [program(), "--args", str(options.fileno()), "--info-fd", str(info.fileno())]
             self._process = subprocess.Popen(
-                ["/bin/sh", "-c", SUPERVISOR, self._info, *bubblewrap, *pipes.init_command(PRELUDE)],
+                ["/bin/sh", "-c", SUPERVISOR, self._info, *bubblewrap, *pipes.init_command(self._prelude())],
                 stdin=stack.enter_context((self.folder / "control").open("r+b", buffering=0)),
                 stdout=subprocess.DEVNULL,
                 stderr=stack.enter_context((self.folder / "log").open("wb")),
@@ -190,6 +193,13 @@ class BubblewrapSandbox(ForkableSandbox):
             with anyio.move_on_after(ANSWER_SECONDS):
                 while self._process.poll() is None and not os.pread(info.fileno(), 4096, 0).endswith(b"}\n"):
                     await anyio.sleep(POLL_SECONDS)
+
+    def _prelude(self) -> str:
+        lines = [PRELUDE]
+        for number, mount in enumerate(self.record.mounts):
+            target, parent = shlex.quote(mount.target), shlex.quote(posixpath.dirname(mount.target))
+            lines.append(f"mkdir -p {parent}; rm -rf {target}; ln -s {MOUNTS}/{number} {target}")
+        return "\n".join(lines)
 
     def _options(self) -> list[str | Path]:
         options: list[str | Path] = [*ISOLATION, "--as-pid-1", "--new-session", "--hostname", "sandbox"]
@@ -207,6 +217,8 @@ class BubblewrapSandbox(ForkableSandbox):
         # If the server runs as root, the kernel's settings would otherwise be the sandbox's to change.
         options += ["--proc", "/proc", "--ro-bind", "/proc/sys", "/proc/sys"]
         options += ["--dev", "/dev", "--ro-bind", self._pipes, "/dev/.taskbay", "--chdir", "/"]
+        for number, mount in enumerate(self.record.mounts):
+            options += ["--ro-bind", mount.source, f"{MOUNTS}/{number}"]
         for name, value in self.record.env.items():
             options += ["--setenv", name, value]
         return options
@@ -221,7 +233,7 @@ def program() -> str:
 class BubblewrapProvider(FolderProvider):
     name = "bubblewrap"
     rank = 10
-    features = frozenset({"forks", "doors"})
+    features = frozenset({"forks", "doors", "mounts"})
     sandbox_class = BubblewrapSandbox
 
     def __init__(self, tenant: Tenant) -> None:
@@ -321,7 +333,7 @@ class BubblewrapProvider(FolderProvider):
                     changes = {"layers": image.layers[first:], "public": spec.setup_network == "public"}
                     make = partial(self._set_up, spec.setup, record.model_copy(update=changes), progress)
                     image = await store.held(holds, partial(store.with_layer, image, name, make))
-                yield image, record.model_copy(update={"layers": image.layers[first:]})
+                yield image, record.model_copy(update={"layers": image.layers[first:], "mounts": spec.mounts})
         except OSError as error:
             raise InfraError(f"the {self.name} sandbox did not start: {error}") from error
 

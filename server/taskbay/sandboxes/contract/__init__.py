@@ -18,7 +18,10 @@ no isolation, derive from `SandboxContract`.
 import pytest
 
 pytest.register_assert_rewrite(
-    *(f"{__name__}.{name}" for name in ("fixtures", "commands", "doors", "files", "forks", "lifecycle"))
+    *(
+        f"{__name__}.{name}"
+        for name in ("fixtures", "commands", "doors", "files", "forks", "lifecycle", "mounts")
+    )
 )
 
 from taskbay.sandboxes.contract.commands import CommandChecks  # noqa: E402
@@ -26,11 +29,12 @@ from taskbay.sandboxes.contract.doors import DoorChecks  # noqa: E402
 from taskbay.sandboxes.contract.files import FileChecks  # noqa: E402
 from taskbay.sandboxes.contract.forks import ForkChecks  # noqa: E402
 from taskbay.sandboxes.contract.lifecycle import IsolationChecks, LifecycleChecks  # noqa: E402
+from taskbay.sandboxes.contract.mounts import MountChecks  # noqa: E402
 
 LifeChecks = LifecycleChecks  # The first release's name.
 
 
-class SandboxContract(CommandChecks, DoorChecks, FileChecks, ForkChecks, LifecycleChecks):
+class SandboxContract(CommandChecks, DoorChecks, FileChecks, ForkChecks, LifecycleChecks, MountChecks):
     pass
 
 

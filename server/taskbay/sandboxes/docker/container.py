@@ -157,7 +157,7 @@ class Container(ShellSandbox):
 
     @property
     def volumes(self) -> list[dict[str, Any]]:
-        return [mount for mount in self.started["Mounts"] if mount["Type"] == "volume"]
+        return _own_volumes(self.started)
 
     async def kill_processes(self) -> None:
         host = self.started["HostConfig"]
@@ -312,7 +312,7 @@ class Container(ShellSandbox):
             for container in api.containers(all=True, size=True, filters=named):
                 files = api.diff(container["Id"]) if counts_files else None
                 total += max(container.get("SizeRw", 0), len(files or ()) * usage.FILE_BYTES)
-                names |= {mount["Name"] for mount in container["Mounts"] if mount["Type"] == "volume"}
+                names |= {mount["Name"] for mount in _own_volumes(container)}
             if names:
                 volumes = disk_usage(api, "volume")["Volumes"]
                 total += sum(each["UsageData"]["Size"] for each in volumes if each["Name"] in names)
@@ -396,6 +396,11 @@ class Container(ShellSandbox):
                 self._engine.unremoved.add(self.handle)
             if not isinstance(error, EngineDownError):
                 raise
+
+
+def _own_volumes(container: dict[str, Any]) -> list[dict[str, Any]]:
+    """Not those of a spec's `mounts`, which are shared and read-only."""
+    return [mount for mount in container["Mounts"] if mount["Type"] == "volume" and mount["RW"]]
 
 
 async def take_over(

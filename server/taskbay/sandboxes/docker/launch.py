@@ -13,10 +13,12 @@ import anyio
 from taskbay.model import InfraError, as_text
 from taskbay.sandboxes.base import SandboxSpec, Service
 from taskbay.sandboxes.channel import script
+from taskbay.sandboxes.docker.cache import HOME_LABEL
 from taskbay.sandboxes.docker.container import METADATA_LABEL, SANDBOX_LABEL, Container, Metadata
 from taskbay.sandboxes.docker.engine import Engine, EngineRefusedError, create_network
 from taskbay.sandboxes.docker.forks import ForkableContainer
 from taskbay.sandboxes.docker.images import Image
+from taskbay.sandboxes.docker.mounts import volume_config
 
 POLL_SECONDS = 0.1
 CHECK_SECONDS = 30
@@ -138,6 +140,7 @@ class Launch:
             "PidsLimit": spec.max_processes,
             **_restrictions(spec, has_shell=not container.metadata.is_service),
         }
+        host["Mounts"] += [volume_config(self._labels[HOME_LABEL], mount) for mount in spec.mounts]
         if spec.disk_mb and self._tries_quota:
             host["StorageOpt"] = {"size": str(max(spec.disk_mb * 2**20, MIN_QUOTA_BYTES))}
         config = {

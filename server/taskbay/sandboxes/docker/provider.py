@@ -27,6 +27,7 @@ from taskbay.sandboxes.docker.dockerfile import Dockerfile
 from taskbay.sandboxes.docker.engine import MAX_SERVICES, Engine, EngineRefusedError
 from taskbay.sandboxes.docker.images import Image, Images
 from taskbay.sandboxes.docker.launch import Launch
+from taskbay.sandboxes.docker.mounts import MountVolumes
 from taskbay.sandboxes.docker.warm import WarmPool
 from taskbay.sandboxes.files import digest
 
@@ -45,6 +46,7 @@ class DockerProvider(Provider):
         self._labels = {HOME_LABEL: self._home, SERVER_LABEL: tenant.server}
         self._engine = Engine()
         self._images = Images(self._engine, self._home)
+        self._mounts = MountVolumes(self._engine, self._labels)
         self._warm = WarmPool()
         self._images.cache.on_full_disk = self._warm.empty
         self._setting_up: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
@@ -135,7 +137,7 @@ class DockerProvider(Provider):
                 await self.list_handles()  # Its reaping removes the images of forks.
 
     async def clean(self, *, dry_run: bool = False) -> int:
-        return await self._images.cache.clean(dry_run)
+        return await self._images.cache.clean(dry_run) + await self._mounts.clean(dry_run)
 
     async def close(self) -> None:
         with anyio.CancelScope(shield=True):
@@ -154,6 +156,8 @@ class DockerProvider(Provider):
 
     async def _start(self, spec: SandboxSpec, progress: Progress | None) -> Sandbox:
         async with self._use_images(spec, progress) as images:
+            for mount in spec.mounts:
+                await self._mounts.provide(mount, images[0].id)
             key = digest(spec.model_dump(mode="json"), [image.id for image in images])
             return await self._warm.take(key, lambda: self._launch(spec, images))
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from taskbay.model import Frozen
+from taskbay.sandboxes.base import Mount
 from taskbay.sandboxes.oci import cgroups
 from taskbay.sandboxes.oci.users import User
 from taskbay.sandboxes.pipes import init_command
@@ -69,6 +70,7 @@ class Record(Frozen):
     writable: tuple[str, ...] | None = None
     """The only folders that can be written to, none within another. None is all."""
     tmpfs: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()
     public: bool = False
     switches_network: bool = False
     shares_network: bool = False
@@ -178,6 +180,7 @@ def _mounts(record: Record, folder: Path) -> list[dict[str, Any]]:
         path, _, options = entry.partition(":")
         table.append((path, "tmpfs", "tmpfs", f"nosuid,nodev,mode=1777,{options}".rstrip(",")))
     table += [(path, "bind", path, "rbind,ro") for path in record.host_folders]
+    table += [(it.target, "bind", str(it.source), "bind,ro,nosuid,nodev") for it in record.mounts]
     return [
         {"destination": place, "type": kind, "source": source, "options": options.split(",")}
         for place, kind, source, options in table

@@ -63,7 +63,7 @@ class OciProvider(Provider):
 
     @property
     def features(self) -> list[Feature]:  # type: ignore[override]
-        found: list[Feature] = ["builds", "users", "restrictions", "forks", "doors"]
+        found: list[Feature] = ["builds", "users", "restrictions", "forks", "doors", "mounts"]
         if not network.lack():
             found.append("network")
         if not self._proven or self._proven.has_cgroups:
@@ -288,6 +288,7 @@ class OciProvider(Provider):
             no_new_privileges=spec.no_new_privileges,
             writable=_outermost(spec.writable) if spec.read_only else None,
             tmpfs=spec.tmpfs,
+            mounts=spec.mounts,
             public=spec.network == "public",
             switches_network=spec.switches_network,
             shares_network=await self._shares_network(spec),

@@ -45,7 +45,7 @@ class _DeclinedError(Exception):
 class RayProvider(Provider):
     name = "ray"
     is_remote = True
-    features = (*Provider.features, "forks", "doors")
+    features = (*Provider.features, "forks", "doors", "mounts")
 
     def __init__(self, tenant: Tenant) -> None:
         super().__init__(tenant)

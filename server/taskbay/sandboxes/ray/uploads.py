@@ -14,8 +14,8 @@ import anyio
 from anyio.to_thread import run_sync
 
 from taskbay.model import InfraError
-from taskbay.sandboxes.base import Build, SandboxSpec
-from taskbay.sandboxes.files import draft_folder, fingerprint, publish, remove_tree
+from taskbay.sandboxes.base import Build, Mount, SandboxSpec
+from taskbay.sandboxes.files import digest, draft_folder, fingerprint, publish, remove_tree
 
 PIECE_BYTES = 8 * 2**20
 CallCache = Callable[..., Awaitable[Any]]
@@ -52,7 +52,12 @@ class Uploader:
             side.model_copy(update={"spec": await self.upload(side.spec, node, call)})
             for side in spec.services
         ]
-        return spec.model_copy(update={"image": image, "services": tuple(services)})
+        mounts = [await self._upload_mount(mount, node, call) for mount in spec.mounts]
+        return spec.model_copy(update={"image": image, "services": tuple(services), "mounts": tuple(mounts)})
+
+    async def _upload_mount(self, mount: Mount, node: str, call: CallCache) -> Mount:
+        copy = await self._copy(mount.source.resolve(), lambda _: digest("mount", mount.key), node, call)
+        return mount.model_copy(update={"source": copy})
 
     async def _copy(self, path: Path, version: Callable[[Path], str], node: str, call: CallCache) -> Path:
         try:

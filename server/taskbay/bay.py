@@ -85,8 +85,8 @@ from taskbay.model import (
     printable,
     suggest,
 )
-from taskbay.sandboxes.base import Progress, Provider, Sandbox, SandboxSpec, Tenant
-from taskbay.sandboxes.lease import Lease
+from taskbay.sandboxes.base import Mount, Progress, Provider, Sandbox, SandboxSpec, Tenant
+from taskbay.sandboxes.lease import Extras, Lease
 from taskbay.sandboxes.providers import local_providers, make_provider
 
 log = logging.getLogger(__name__)
@@ -530,17 +530,22 @@ class Bay:
         sample: int | None = None,
         notes: JsonObject | None = None,
         system_prompt: str | None = None,
+        mounts: Sequence[Mount] = (),
+        has_door: bool = False,
     ) -> EpisodeView:
         """A limit left at None is the task set's, and 0 is none. `run` and `sample` label it for reports.
 
         `system_prompt` takes the place of the task's own, and an empty one removes it.
+        `mounts` are folders of ours for the agent's sandbox, and `has_door` says that its `listen` will be
+        called. Forks keep both, and grading's own sandboxes get neither.
         """
         given = {"max_steps": max_steps, "timeout_minutes": timeout_minutes, "auto_submit": auto_submit}
         labels = vars(validated(Labels, {"run": run, "sample": sample}))
         notes = checked_notes(notes or {})
         if system_prompt is not None:
             labels["system_prompt"] = printable(system_prompt) or None
-        episode = await self.episodes.start(task, validated(Limits, given), notes=notes, **labels)
+        extras = validated(Extras, {"mounts": mounts, "has_door": has_door})
+        episode = await self.episodes.start(task, validated(Limits, given), extras, notes=notes, **labels)
         return await episode.watch(wait_seconds)
 
     async def grade(

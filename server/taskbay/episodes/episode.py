@@ -42,7 +42,7 @@ from taskbay.model import (
     sole_cause,
 )
 from taskbay.sandboxes.base import Sandbox
-from taskbay.sandboxes.lease import LimitedLease
+from taskbay.sandboxes.lease import Extras, LimitedLease
 
 log = logging.getLogger(__name__)
 progress_log = logging.getLogger("taskbay.progress")
@@ -157,9 +157,9 @@ class Episode:
                 self._ending = Ending("abandoned", str(error))
         return None
 
-    async def play(self, idle_seconds: float) -> Outcome | None:
+    async def play(self, idle_seconds: float, extras: Extras | None = None) -> Outcome | None:
         """The whole way, for an agent that works on the task."""
-        session = await self._start()
+        session = await self._start(extras)
         if session is None:
             return await self._unsubmitted()
         minutes = self._view.limits.timeout_minutes
@@ -199,12 +199,12 @@ class Episode:
             return outcome
         return outcome.model_copy(update={"reason": "; ".join(filter(None, [ending.text, outcome.reason]))})
 
-    async def _start(self) -> Session | None:
+    async def _start(self, extras: Extras | None) -> Session | None:
         """None if the episode was given up before it was ready."""
         with self._starting:
             if self.task.needs_sandbox:  # An answer in text needs none until it is graded.
                 await self._wait_for_slot()
-            self._session = await self._grader.prepare()
+            self._session = await self._grader.prepare(extras)
         if self._session is None or self._starting.cancel_called:
             return None
         self._begin(self._session, self.task.prompt)

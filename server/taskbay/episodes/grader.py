@@ -32,7 +32,7 @@ from taskbay.model import (
     printable,
 )
 from taskbay.sandboxes.base import Provider, SandboxBrokenError, SandboxFileError
-from taskbay.sandboxes.lease import LimitedLease
+from taskbay.sandboxes.lease import Extras, LimitedLease
 
 log = logging.getLogger(__name__)
 
@@ -95,8 +95,9 @@ class Grader:
         self._key: Key | None = None
         self._control_files: dict[str, bytes] = {}
 
-    async def prepare(self) -> Session:
-        session = await self._adapter.prepare(self._task, await self._load_key(), self._lease)
+    async def prepare(self, extras: Extras | None = None) -> Session:
+        with self._lease.starting_for_agent(extras or Extras()):
+            session = await self._adapter.prepare(self._task, await self._load_key(), self._lease)
         return self.checked("prepare", session, Session)
 
     async def fork(self, parent: "Grader", session: Session) -> Session:

@@ -29,6 +29,7 @@ from taskbay.model import (
     digest,
     printable,
 )
+from taskbay.sandboxes.lease import Extras
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +73,10 @@ class Episodes:
         self._idle_seconds = capacity.idle_minutes * 60 or float("inf")
         self._taking_over = anyio.Lock()
 
-    async def start(self, ref: str, limits: Limits, **labels: Any) -> Episode:
+    async def start(self, ref: str, limits: Limits, extras: Extras | None = None, **labels: Any) -> Episode:
         served = await self._find(ref)
         episode = self._create(served, status="starting", limits=limits.over(served.task.limits), **labels)
-        return self._launch(episode, lambda: episode.play(self._idle_seconds))
+        return self._launch(episode, lambda: episode.play(self._idle_seconds, extras))
 
     async def fork(self, id: str, count: int, wait_seconds: float | None, **labels: Any) -> list[Episode]:
         """All of them start, or none."""

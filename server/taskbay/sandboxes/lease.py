@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 import anyio
+from pydantic import field_validator
 
 from taskbay.model import Frozen, InfraError
 from taskbay.sandboxes.base import Mount, Progress, Provider, Sandbox, SandboxSpec
@@ -19,6 +20,14 @@ class Extras(Frozen):
 
     mounts: tuple[Mount, ...] = ()
     has_door: bool = False
+
+    @field_validator("mounts")
+    @classmethod
+    def _find_sources(cls, mounts: tuple[Mount, ...]) -> tuple[Mount, ...]:
+        for mount in mounts:
+            if not mount.source.is_dir():
+                raise ValueError(f"{mount.source} is not a folder")
+        return tuple(mount.model_copy(update={"source": mount.source.resolve()}) for mount in mounts)
 
     def added_to(self, spec: SandboxSpec) -> SandboxSpec:
         changes = {"mounts": (*spec.mounts, *self.mounts), "has_door": spec.has_door or self.has_door}

@@ -22,7 +22,7 @@ from taskbay.grading.outcomes import run_of_error
 from taskbay.grading.procedure import run_with_retries
 from taskbay.grading.reward_script.shell import LIST_ORPHANS, ROOT, reported, run_as_root, run_chore
 from taskbay.model import JsonObject, Submission, TaskbayError, ToolError
-from taskbay.sandboxes.base import Chunk, DiskSpace, Result, Sandbox, SandboxFileError
+from taskbay.sandboxes.base import Chunk, DiskSpace, Door, Result, Sandbox, SandboxFileError
 from taskbay.sandboxes.lease import Lease
 
 if TYPE_CHECKING:
@@ -265,6 +265,9 @@ class _AgentView(Sandbox):
 
     async def connect(self, host: str, port: int) -> ByteStream:
         return await self._sandbox.connect(host, port)
+
+    async def listen(self, port: int = 0) -> Door:
+        return await self._sandbox.listen(port)
 
     async def kill_processes(self) -> None:
         await self._sandbox.kill_processes()

@@ -100,6 +100,9 @@ class Session:
         """Puts an earlier episode's work in place. False if a submission does not hold it all."""
         return False
 
+    def put_off_deadline(self, seconds: float) -> None:
+        """For a session that times each step itself. `seconds` are negative when a pause is cut short."""
+
     def fork_obstacle(self) -> str | None:
         """Why it cannot be forked as it is now. A fork gets files, but no processes."""
         if self.can_fork or type(self) is Session:

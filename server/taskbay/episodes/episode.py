@@ -25,7 +25,7 @@ from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
 from taskbay.episodes.servers import Cleanup
 from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
-from taskbay.episodes.views import EpisodeView
+from taskbay.episodes.views import TIME_LIMIT, EpisodeView
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import explained_by_disk, explained_by_outage
 from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
@@ -163,8 +163,8 @@ class Episode:
         if session is None:
             return await self._unsubmitted()
         minutes = self._view.limits.timeout_minutes
-        start = max(anyio.current_time(), self._clock_paused_until)
-        self._deadline = start + 60 * minutes if minutes else None
+        self._deadline = anyio.current_time() + self._pause_left + 60 * minutes if minutes else None
+        session.put_off_deadline(self._pause_left)
         return await self._work(session, idle_seconds)
 
     async def play_fork(
@@ -191,6 +191,7 @@ class Episode:
             if not isinstance(collected, NextStep):
                 break
             self._ending, self._prompt_is_new = self._final_ending, True
+            session.put_off_deadline(self._pause_left)
             self._open_turn(collected.prompt)
         if collected is None:
             return await self._unsubmitted()
@@ -272,7 +273,7 @@ class Episode:
                     await self._changed.wait()
             elif self._deadline:
                 minutes = self._view.limits.timeout_minutes
-                self._end_turn(Ending("limit", f"the time limit of {minutes:g} minutes was reached"))
+                self._end_turn(Ending("limit", f"{TIME_LIMIT} {minutes:g} minutes was reached"))
             else:
                 self._end_turn(Ending("abandoned", f"it expired after {idle_seconds / 60:g} idle minutes"))
         return self._ending
@@ -463,14 +464,18 @@ class Episode:
 
     def pause_clock(self, seconds: float) -> None:
         """It takes the place of what is left of an earlier pause."""
-        now = anyio.current_time()
-        delay = seconds - max(0, self._clock_paused_until - now)
-        if not delay:
+        if not (delay := seconds - self._pause_left):
             return
-        self._clock_paused_until = now + seconds
+        self._clock_paused_until = anyio.current_time() + seconds
         if self._deadline:
             self._deadline += delay
+        if self._session:
+            self._session.put_off_deadline(delay)
         self._update()
+
+    @property
+    def _pause_left(self) -> float:
+        return max(0, self._clock_paused_until - anyio.current_time())
 
     def require_forkable(self) -> None:
         if self.status != "running" or self._session is None:

@@ -9,6 +9,8 @@ from taskbay.model import Frozen, JsonObject, Opening
 
 Status = Literal["starting", "running", "grading", "scored", "unscored", "abandoned"]
 OPEN_STATUSES = ("starting", "running", "grading")
+TIME_LIMIT = "the time limit of"
+"""How the reason starts if that ended the episode."""
 LOST = "its server stopped before the work was submitted"
 OUT_OF_MONEY = "its run was stopped by --max-cost before the work was submitted"
 

@@ -1,4 +1,4 @@
-"""The HTTP server: `/mcp` for the operator, `/agent/mcp` for agents, monitoring, and the pages."""
+"""The HTTP server: `/mcp` for the operator, `/agent/mcp` for agents, `/gym`, monitoring, and the pages."""
 
 import socket
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -17,12 +17,14 @@ from taskbay.surfaces import connections
 from taskbay.surfaces.access import Access, bearer
 from taskbay.surfaces.agent import agent_server
 from taskbay.surfaces.endpoint import Endpoint
+from taskbay.surfaces.gym import GymEndpoint
 from taskbay.surfaces.monitoring import Monitor
 from taskbay.surfaces.operator import operator_server
 from taskbay.surfaces.toolbox import Context
 
 OPERATOR_PATH = "/mcp"
 AGENT_PATH = "/agent/mcp"
+GYM_PATH = "/gym"
 _EPISODE = "taskbay.episode"
 # Longer than clients keep an idle connection, so that none reuses one that we are closing.
 _KEEP_ALIVE_SECONDS = 620
@@ -36,6 +38,7 @@ class App:
         for server in servers:
             server.middleware.append(self._monitor.time_call)
         self.operator, self.agent = map(Endpoint, servers)
+        self.gym = GymEndpoint(bay)
         self._bay = bay
 
     @cached_property
@@ -56,6 +59,8 @@ class App:
             return PlainTextResponse("This Origin is not allowed.\n", 403)
         if path == OPERATOR_PATH:
             return self.operator if self._access.is_operator(token) else _unauthorised("the operator's token")
+        if path == GYM_PATH:
+            return self.gym if self._access.is_operator(token) else _unauthorised("the operator's token")
         if path == AGENT_PATH:
             scope[_EPISODE] = self._access.episode_of(token)
             return self.agent if scope[_EPISODE] else _unauthorised("the agent_token from start_episode")
@@ -128,7 +133,12 @@ async def serving(
 
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    async with app.operator.running(), app.agent.running(), anyio.create_task_group() as group:
+    async with (
+        app.operator.running(),
+        app.agent.running(),
+        app.gym.running(),
+        anyio.create_task_group() as group,
+    ):
         group.start_soon(serve)
         group.start_soon(accept)
         try:

@@ -9,7 +9,7 @@ import logging
 import os
 import secrets
 from collections.abc import Mapping
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from taskbay.model import InfraError, InputError
@@ -76,6 +76,7 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         self.info: dict[str, Any] = {}
         self._start: dict[str, Any] = {}
         self._is_open = self._has_moved = False
+        self._outages_before = self._gym._link.outages
 
     async def areset(self, task: str, *, run: str | None = None, step: int | None = None) -> list[Message]:
         """Drops the episode under way, starts one of `task`, and gives its first messages.
@@ -191,6 +192,10 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         return state
 
     def _take(self, state: Mapping[str, Any]) -> None:
+        if state.get("is_out_of_time") and self._gym._link.outages != self._outages_before:
+            state = _unscored(
+                "its time ran out, and some of it was lost while the server could not be reached"
+            )
         if state["done"] and self._is_open:
             self._is_open, self.done = False, True
             self.reward, self.reason, self.info = state["reward"], state["reason"], state["info"]
@@ -228,7 +233,8 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
 
     def __del__(self) -> None:
         if self._sole_owner_at == wire.fork_count:
-            self.close()
+            with suppress(Exception):  # The interpreter may be half gone.
+                self.close()
 
     def __getstate__(self) -> dict[str, Any]:
         self._sole_owner_at = None

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import secrets
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast, get_type_hints
 
 from taskbay.model import InfraError, InputError, TaskbayError
-from taskbay.training import service, wire
+from taskbay.training import remote, service, wire
 from taskbay.training.envs import PAUSE_MINUTES, Env, Step, TextEnv, ToolEnv
 from taskbay.training.wire import Link, TooLargeError, blocking
 
@@ -29,6 +30,7 @@ P = ParamSpec("P")
 ResultT = TypeVar("ResultT")
 EnvT = TypeVar("EnvT", bound=Env)
 _MOST_STARTS_AT_ONCE = 64
+_MOST_RETRY_SECONDS = 1500  # A server refuses a request that is much older.
 _LIMITS = ("max_env_steps", "max_steps", "auto_submit", "timeout_minutes", "system_prompt")
 
 
@@ -53,11 +55,27 @@ class Gym(AbstractContextManager["Gym"]):
         service.connect(opening)
         self._use(service.LocalLink(opening))
 
+    @classmethod
+    def connect(cls, url: str, token: str | None = None, *, retry_seconds: float = 120) -> Self:
+        """A gym on `taskbay serve --http`, given its /mcp URL and the operator's token (or TASKBAY_TOKEN).
+
+        Calls wait for a server that cannot be reached. After `retry_seconds` their samples are Unscored.
+        """
+        if not 0 <= retry_seconds <= _MOST_RETRY_SECONDS:
+            raise InputError(f"retry_seconds must be from 0 to {_MOST_RETRY_SECONDS}")
+        token = os.environ.get("TASKBAY_TOKEN") if token is None else token
+        link = remote.shared_link(url, token, retry_seconds)
+        blocking(link.greet)()
+        gym = cls.__new__(cls)
+        gym._use(link)
+        return gym
+
     def _use(self, link: Link) -> None:
         self._link = link
         self._name = secrets.token_hex(8)
         """Its copies have it too. The host knows a gym's episodes by it."""
-        self._checked_terms = b""
+        self._checked_terms: deque[bytes] = deque(maxlen=16)
+        self._maker: int | None = os.getpid()
 
     def call(
         self, verb: Callable[Concatenate["Bay", P], Awaitable[ResultT]], /, *args: P.args, **kwargs: P.kwargs
@@ -172,16 +190,22 @@ class Gym(AbstractContextManager["Gym"]):
 
     def _check(self, terms: dict[str, Any]) -> None:
         """So that a bad limit is told where it was given. A batch's environments cost one request."""
-        if (encoded := wire.encode(terms)) != self._checked_terms:
+        if (
+            encoded := wire.encode({**terms, "step": type(terms["step"]).__name__})
+        ) not in self._checked_terms:
             with suppress(InfraError):
                 blocking(self._link.ask)("check", terms=terms)
-            self._checked_terms = encoded
+            self._checked_terms.append(encoded)
 
     def close(self) -> None:
-        """Ends the open episodes, and the helper process if there is one."""
-        if not isinstance(self._link, service.LocalLink):
+        """Ends the open episodes, and the helper process if there is one. A copy leaves a server's alone."""
+        if isinstance(self._link, remote.RemoteLink) and self._maker == os.getpid():
             blocking(self._link.tell)("drop_all", gym=self._name)
+            self._name = secrets.token_hex(8)  # If that arrives late, it must spare later episodes.
         self._link.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_maker": None}
 
     def __enter__(self) -> Self:
         return self

@@ -20,7 +20,7 @@ from anyio.abc import TaskGroup
 from taskbay.bay import Bay
 from taskbay.model import TaskbayError
 from taskbay.training import wire
-from taskbay.training.host import Host, error_reply
+from taskbay.training.host import Host
 
 
 async def _serve(opening: bytes, ready: IO[bytes]) -> None:
@@ -41,7 +41,7 @@ async def _serve(opening: bytes, ready: IO[bytes]) -> None:
                     ready.write(wire.encode({"result": address}) + b"\n")
                     await anyio.sleep_forever()
             except TaskbayError as error:
-                ready.write(error_reply(error) + b"\n")
+                ready.write(Host.error_reply(error) + b"\n")
                 life.cancel_scope.cancel()
 
 

@@ -32,7 +32,7 @@ REMOTE_VERBS = (
 class Host:
     def __init__(self, bay: Bay) -> None:
         self._bay = bay
-        self.plays = plays = Plays(bay)
+        self._plays = plays = Plays(bay)
         own: list[Callable[..., Awaitable[Any]]] = [self.check, self.tasks, self.choose, self.rows]
         own += [self.score, self.call_verb, plays.reset, plays.move, plays.drop, plays.drop_all, plays.pause]
         self.verbs = {verb.__name__: _checked(verb) for verb in own}
@@ -44,7 +44,17 @@ class Host:
                 raise InputError(f"this server has no verb {verb[:100]!r}: give both ends the same release")
             return wire.encode({"result": await self.verbs[verb](**arguments)})
         except Exception as error:
-            return error_reply(error)
+            return self.error_reply(error)
+
+    @staticmethod
+    def error_reply(error: Exception) -> bytes:
+        """It goes by the nearest of its classes that every client has."""
+        kinds = type(error).__mro__ if isinstance(error, TaskbayError) else (model.InfraError,)
+        kind = next(kind for kind in kinds if kind.__module__ == model.__name__)
+        return wire.encode({"error": kind.__name__, "message": describe(error)})
+
+    def pending_reply(self) -> bytes:
+        return wire.encode({"pending": self._plays.notice()})
 
     async def check(self, terms: Terms | None = None) -> None:
         """Raises if an environment could not be reset with these."""
@@ -112,10 +122,3 @@ def _checked(verb: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any
             raise InputError(f"bad argument {explain(error)}") from None
 
     return call
-
-
-def error_reply(error: Exception) -> bytes:
-    """It goes by the nearest of its classes that every client has."""
-    kinds = type(error).__mro__ if isinstance(error, TaskbayError) else [model.InfraError]
-    kind = next(kind for kind in kinds if kind.__module__ == model.__name__)
-    return wire.encode({"error": kind.__name__, "message": describe(error)})

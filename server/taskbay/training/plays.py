@@ -13,7 +13,7 @@ from pydantic import Field, StrictInt
 
 from taskbay.bay import Bay
 from taskbay.episodes.tools import agent_tools
-from taskbay.episodes.views import LOST, EpisodeView
+from taskbay.episodes.views import LOST, TIME_LIMIT, EpisodeView
 from taskbay.model import Frozen, InfraError, InputError, JsonObject, NotFoundError, Opening, Task
 from taskbay.runs.reports.transcripts import as_function, first_messages, full_info
 from taskbay.runs.rollouts import text
@@ -228,7 +228,8 @@ class Plays:
         if view.is_over:
             self._seats.pop(view.episode, None)
             outcome: JsonObject = {"reward": view.reward, "reason": view.reason, "info": full_info(view)}
-            return {"episode": view.episode, "done": True, **outcome}
+            is_out_of_time = (view.reason or "").startswith(TIME_LIMIT)
+            return {"episode": view.episode, "done": True, "is_out_of_time": is_out_of_time, **outcome}
         if (
             not self._bay.live_episode(view.episode)
             and not (await self._bay.view_episode(view.episode)).is_over

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
+from taskbay.model import InputError
 from taskbay.training.gym import Gym
 from taskbay.training.wire import blocking
 
 _TINY = 1e-6
+_connect = cache(Gym.connect)
 
 
 def compute_score(
@@ -25,23 +28,22 @@ def compute_score(
     sandbox: str | None = None,
     images: Mapping[str, str] | None = None,
     unscored: float = 0.0,
+    url: str | None = None,
+    token: str | None = None,
     **others: Any,
 ) -> dict[str, float]:
     """Grades a model's whole response. `ground_truth` is the task's ref, so no answer is in the dataset.
 
     `scored` is 0.0 for an Unscored sample, whose `score` is then `unscored`. `others` are verl's, and unused.
+    With `url` and `token`, as `Gym.connect` takes them, a server grades it.
     """
     sources = [source] if isinstance(source, str | Path) else list(source)
-    gym = Gym(
-        *sources,
-        config=config,
-        options=_plain(options),
-        format=format,
-        sandbox=sandbox,
-        images=_plain(images),
-    )
+    settings = {"config": config, "options": options, "format": format, "sandbox": sandbox, "images": images}
+    if url and (sources or any(settings.values())):
+        raise InputError("with `url`, the task sets and their settings are the server's: give none here")
+    gym = _connect(url, token) if url else Gym(*sources, **_plain(settings))
     score = blocking(gym._score)
-    reward = score(str(ground_truth), solution_str, run=None, step=None, is_source_named=bool(sources))
+    reward = score(str(ground_truth), solution_str, run=None, step=None, is_source_named=bool(sources or url))
     return {"score": unscored if reward is None else reward, "scored": float(reward is not None)}
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from taskbay.model import TaskbayError
 from taskbay.training import wire
-from taskbay.training.wire import Connection, LostError, Pool, TooLargeError
+from taskbay.training.wire import Connection, LostError, Pool
 
 
 class Service:
@@ -47,21 +47,14 @@ class Service:
 
     async def ask(self, verb: str, arguments: dict[str, Any]) -> Any:
         request = wire.encode({"verb": verb, "arguments": arguments})
-        if len(request) > wire.MAX_REQUEST_BYTES:
-            raise TooLargeError(f"a request may have at most {wire.MAX_REQUEST_BYTES:,} bytes")
+        wire.require_sendable(request)
         async with self._pool.connection() as connection:
             await connection.send(request + b"\n")
             reply = await connection.receive_until(b"\n")
         return wire.result_of(json.loads(reply))
 
     async def _dial(self) -> Connection:
-        connection = Connection(socket.socket(socket.AF_UNIX))
-        try:
-            await connection.connect(self._address)
-        except BaseException:
-            connection.socket.close()
-            raise
-        return connection
+        return await Connection.open(socket.socket(socket.AF_UNIX), self._address)
 
     def stop(self) -> None:
         """A fork only lets go."""
@@ -78,6 +71,7 @@ class Service:
 class LocalLink:
     opening: bytes
     """The arguments of `Bay.open`. All links with the same ones share one process."""
+    outages = 0
 
     async def ask(self, verb: str, /, **arguments: Any) -> Any:
         service = _services.get(self.opening) or await wire.off_loop(connect, self.opening)

@@ -13,11 +13,11 @@ import socket
 import ssl
 import time
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import wraps
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, Self, TypeVar
 
 from taskbay import model
 from taskbay.model import InfraError, InputError, TaskbayError
@@ -39,6 +39,10 @@ class TooLargeError(InputError):
 
 class Link(Protocol):
     """The way to a `Host`: in a helper process, or in a server."""
+
+    @property
+    def outages(self) -> int:
+        """How often a failure has held up a request."""
 
     async def ask(self, verb: str, /, **arguments: Any) -> Any: ...
 
@@ -96,6 +100,11 @@ def _as_json(value: Any) -> Any:
     raise InputError(f"a value of the type {type(value).__name__} cannot be sent as JSON")
 
 
+def require_sendable(request: bytes) -> None:
+    if len(request) > MAX_REQUEST_BYTES:
+        raise TooLargeError(f"a request may have at most {MAX_REQUEST_BYTES:,} bytes")
+
+
 def result_of(reply: dict[str, Any]) -> Any:
     """Raises the host's error, if that is what it sent."""
     if "error" not in reply:
@@ -116,17 +125,33 @@ class Connection:
         self.is_reusable = True
         self._received = bytearray()
 
-    async def connect(self, address: Any) -> None:
-        code = self.socket.connect_ex(address)
-        if code == errno.EINPROGRESS:
-            await self._wait(to_write=True)
-            code = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
-        if code:
-            raise OSError(code, os.strerror(code))
+    @classmethod
+    async def open(cls, peer: socket.socket, address: Any, timeout: float | None = None) -> Self:
+        connection = cls(peer, timeout)
+        with connection.closed_on_error():
+            code = peer.connect_ex(address)
+            if code == errno.EINPROGRESS:
+                await connection._wait(to_write=True)
+                code = peer.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
+                raise OSError(code, os.strerror(code))
+        return connection
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        """After an interruption, a request's reply would be taken for the next one's."""
+        try:
+            yield
+        except BaseException:
+            self.socket.close()
+            raise
 
     async def start_tls(self, context: ssl.SSLContext, host: str) -> None:
-        self.socket = context.wrap_socket(self.socket, server_hostname=host, do_handshake_on_connect=False)
-        await self._when_ready(self.socket.do_handshake, to_write=False)
+        with self.closed_on_error():
+            self.socket = context.wrap_socket(
+                self.socket, server_hostname=host, do_handshake_on_connect=False
+            )
+            await self._when_ready(self.socket.do_handshake, to_write=False)
 
     async def send(self, data: bytes) -> None:
         rest = memoryview(data)
@@ -144,6 +169,12 @@ class Connection:
         while (position := self._received.find(end)) < 0:
             await self._receive_more()
         return await self.receive_exactly(position + len(end))
+
+    async def receive_rest(self) -> bytes:
+        with suppress(ConnectionResetError):
+            while True:
+                await self._receive_more()
+        return await self.receive_exactly(len(self._received))
 
     async def _receive_more(self) -> None:
         data = await self._when_ready(self.socket.recv, 2**16, to_write=False)
@@ -189,11 +220,8 @@ class Pool:
     @asynccontextmanager
     async def connection(self) -> AsyncIterator[Connection]:
         connection = await self._take()
-        try:
+        with connection.closed_on_error():
             yield connection
-        except BaseException:
-            connection.socket.close()  # After an interruption, its reply would be taken for the next one's.
-            raise
         connection.is_used = True
         if connection.is_reusable and len(self._idle) < _MOST_IDLE_CONNECTIONS:
             self._idle.append(connection)

@@ -34,7 +34,7 @@ def parse(answer):
 async def ask(server, **settings):
     """The reply's object. Raises whatever keeps the judge from giving one."""
     judge = Judge(JudgeSettings(**{**server.options, **settings}))
-    run = await judge.ask("ANCHOR?", parse, temperature=0, max_tokens=9)
+    run = await judge.ask("ANCHOR?", parse, max_tokens=9)
     if not run.has_verdict:
         raise UngradableError(run.reason)
     return run.info
@@ -44,7 +44,7 @@ async def test_one_user_message_goes_out_under_the_key():
     with fake_judge('Here:\n```json\n{"score": 1}\n```') as server:
         assert await ask(server, judge_api_key=f"{KEY}\n") == VERDICT
     messages = [{"role": "user", "content": "ANCHOR?"}]
-    assert server.requests == [{"model": "fake", "messages": messages, "temperature": 0, "max_tokens": 9}]
+    assert server.requests == [{"model": "fake", "messages": messages, "max_tokens": 9}]
     assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
 
 
@@ -106,7 +106,7 @@ async def test_a_failure_names_its_cause_and_no_secret(reply, tries, cause, capl
 async def test_the_work_is_at_fault_only_if_a_blank_gets_a_verdict(replies, asked, result):
     with fake_judge(*replies) as server:
         judge = Judge(JudgeSettings(**server.options, judge_tries=1))
-        ask = partial(judge.ask, parse=parse, temperature=0, max_tokens=9)
+        ask = partial(judge.ask, parse=parse, max_tokens=9)
         run, shown = await judge_work(ask, "work", smaller="less", blank="blank")
     if isinstance(result, str):
         assert run.failure is Fault.UNGRADABLE and result in run.reason

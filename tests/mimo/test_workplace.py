@@ -56,7 +56,7 @@ async def test_the_reward_is_the_weighted_share_of_the_checks(release, judge):
     assert bad["info"] == {"checks": checks, "judge_model": "fake", "raw_reward": 0.125}
     before, quoted, after = text_of(judge.requests[0]).partition(ANSWER)
     assert "<quoted-" in before and quoted and "MARKER-anchor" in after.partition("</quoted-")[2]
-    assert [request["temperature"] for request in judge.requests] == [0, 0]
+    assert [sorted(request) for request in judge.requests] == [["max_tokens", "messages", "model"]] * 2
 
 
 async def test_concurrent_episodes_never_see_each_others_writes(release, judge):

@@ -9,9 +9,9 @@ from tests.support.judge import fake_judge
 def _own_world(monkeypatch, toy_format):
     """No test can reach an endpoint that the machine's variables name, and none waits between tries or
     stops a program that is slow to exit."""
-    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+    for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr("taskbay.runs.rollouts.endpoint.FIRST_PAUSE_SECONDS", 0)
+    monkeypatch.setattr("taskbay.llm.client.FIRST_PAUSE_SECONDS", 0)
     monkeypatch.setattr("taskbay.runs.rollouts.program.FAREWELL_SECONDS", 600)
 
 

@@ -38,7 +38,7 @@ def test_a_model_explores_submits_and_is_scored(server):
     assert (result.exit_code, outcome["task"], outcome["reward"]) == (0, "ferries/0", 1)
     assert (outcome["prompt_tokens"], outcome["completion_tokens"], outcome["exposed"]) == (20, 10, False)
     first, second = server.requests
-    assert (first["temperature"], first["n"], "max_tokens" in first) == (0.0, 1, False)
+    assert (first["temperature"], sorted(first)) == (0.0, ["messages", "model", "temperature", "tools"])
     assert [tool["function"]["name"] for tool in first["tools"]] == ["run_sql", "submit"]
     assert second["messages"][-1]["tool_call_id"] == "call_0"
     assert text_of(second).startswith("n\n")
@@ -56,7 +56,7 @@ def test_settings_come_from_the_set_then_the_row_then_the_flags(server, tmp_path
     server.replies = [submit(GOLD)]
     result = run(server, "-o", f"db_root={FERRIES / 'dev_databases'}", *of_the_set, *flags, source=source)
     assert [outcome["reward"] for outcome in lines(result)] == [1, 1]
-    expected = {"temperature": 0.0, "top_p": 0.9, "max_tokens": 99, "reasoning_effort": "low", "n": 1}
+    expected = {"temperature": 0.0, "top_p": 0.9, "max_tokens": 99, "reasoning_effort": "low"}
     assert server.requests[0].items() >= {**expected, "min_p": 0.1, "user": "me"}.items()
     assert sorted(request["seed"] for request in server.requests) == [7, 8]
 
@@ -194,7 +194,7 @@ def test_an_endpoint_failure_is_unscored(server, reply, requests, reason):
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_an_answer_is_read_only_up_to_a_size(server, monkeypatch, status, reason, is_packed):
     """It promises more than it sends, so reading to its end would break the connection."""
-    monkeypatch.setattr("taskbay.runs.rollouts.endpoint.MAX_REPLY_BYTES", 2**21)
+    monkeypatch.setattr("taskbay.llm.client.MAX_REPLY_BYTES", 2**21)
     body, headers = b" " * 2**22, {"Content-Length": 2**40}
     if is_packed:
         body, headers = gzip.compress(body), {**headers, "Content-Encoding": "gzip"}

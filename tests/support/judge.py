@@ -57,6 +57,8 @@ class FakeJudge(ThreadingHTTPServer):
         self.requests = []
         self.headers = []
         self.base_url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.path = "/v1/chat/completions"
+        """Any other gets a 404."""
         self.options = {"judge_model": "fake", "judge_base_url": self.base_url}
         self.stopping = threading.Event()
         self._lock = threading.Lock()
@@ -78,7 +80,7 @@ class FakeJudge(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        known = self.path == "/v1/chat/completions"
+        known = self.path.partition("?")[0] == self.server.path
         reply = self.server.answer(request, self.headers) if known else Raw(404)
         if reply is HANG:
             self.server.stopping.wait()

@@ -15,6 +15,7 @@ from taskbay.adapters.base import Adapter, NextStep, NoSolutionError, Session
 from taskbay.episodes.controls import ControlRuns, Kind
 from taskbay.episodes.tools import Workbench
 from taskbay.grading.faults import Fault, GradingError, Run
+from taskbay.grading.judge import JudgeUsage
 from taskbay.grading.machine import disk_fault, explained_by_disk, explained_by_overrun
 from taskbay.grading.outcomes import final_outcome, run_of_error, run_of_outcome
 from taskbay.grading.procedure import run_with_retries, why_unscored
@@ -94,6 +95,7 @@ class Grader:
         self._controls = controls
         self._key: Key | None = None
         self._control_files: dict[str, bytes] = {}
+        self._judge_usage = JudgeUsage()
 
     async def prepare(self, extras: Extras | None = None) -> Session:
         with self._lease.starting_for_agent(extras or Extras()):
@@ -141,7 +143,8 @@ class Grader:
             failure = run_of_error(error)
             why = f"{run.reason or 'the grader gave 0'}, but no control run can be made: {failure.reason}"
             self._control_files |= failure.files
-        return final_outcome(replace(run, files=run.files | self._control_files), why)
+        info, files = run.info | self._judge_usage.info(), run.files | self._control_files
+        return final_outcome(replace(run, info=info, files=files), why)
 
     async def reference(self, *, fresh: bool) -> Run | None:
         if type(self._adapter).solve is Adapter.solve:
@@ -197,7 +200,8 @@ class Grader:
 
     async def _grade(self, submission: Submission) -> Run:
         await self._lease.release(keep=submission.held)
-        outcome = await self._adapter.grade(self._task, await self._load_key(), submission, self._lease)
+        with self._judge_usage.counting():
+            outcome = await self._adapter.grade(self._task, await self._load_key(), submission, self._lease)
         return run_of_outcome(self.checked("grade", outcome, Scored, Unscored))
 
     async def _play(self, kind: Kind) -> Run:

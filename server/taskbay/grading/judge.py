@@ -1,51 +1,68 @@
-"""A model that judges, behind any OpenAI-compatible server."""
+"""A model that judges, on any endpoint that `llm` speaks to."""
 
 import json
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, TypeVar, cast
 
-from pydantic import Field, SecretStr
+import anyio.to_thread
+from pydantic import Field, SecretStr, field_validator
 
-from taskbay import llm
 from taskbay.grading.faults import Fault, Run
 from taskbay.grading.outcomes import run_of_error
 from taskbay.grading.procedure import UntouchedOnly, run_with_retries, why_unscored
-from taskbay.llm import REASONING_MARK, REASONING_MARKS
-from taskbay.model import Frozen, InfraError, InputError, JsonObject, UngradableError, digest, printable
+from taskbay.llm import ANTHROPIC_URL, OPENAI_URL, REASONING_MARK, REASONING_MARKS, VALID_KEY, Api, Json
+from taskbay.llm.client import DIALECTS, ModelClient
+from taskbay.llm.faults import CallError, HopelessError, ModelError, RefusedError, TryAgainError, with_retries
+from taskbay.llm.prices import Price
+from taskbay.llm.replies import Reply, without_none
+from taskbay.model import Frozen, InputError, JsonObject, UngradableError, digest, printable
 
 WorkT = TypeVar("WorkT")
 
 FIRST_PAUSE_SECONDS = 1.0
 MAX_REPLY_BYTES = 8 * 2**20
+_USAGE = ("prompt_tokens", "completion_tokens", "cached_tokens", "cost")
 _THOUGHTS_END = re.compile("|".join(map(re.escape, REASONING_MARKS.values())), re.IGNORECASE | re.ASCII)
 # Servers turn these into a chat template's own control tokens, wherever in a message they stand.
 _CONTROL_TOKEN = re.compile(r"<(?=[|｜]|/?s>|(?:start|end)_of_turn>)|\[(?=/?(?:INST|SYSTEM_PROMPT)])")
 
 _log = logging.getLogger(__name__)
+_replies: ContextVar[list[Reply]] = ContextVar("judge_replies")
 
 
 class JudgeSettings(Frozen):
-    """Each of the first four falls back on the environment variable `TASKBAY_<NAME>`."""
+    """Each of the first six falls back on the environment variable `TASKBAY_<NAME>`."""
 
     judge_model: str | None = None
     judge_vision_model: str | None = None
     """Judges screenshots, where `judge_model` cannot see."""
     judge_base_url: str | None = None
     judge_api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    judge_api: Api | None = None
+    """What the judge's endpoint speaks. Default: chat."""
+    judge_price: str | None = None
+    """`IN,OUT` or `IN,OUT,CACHED`, in US dollars a million tokens. Default: its provider's, if known."""
+    judge_temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """Default: the endpoint's, since some models refuse any."""
     judge_tries: int = Field(default=4, ge=1, le=20)
     judge_timeout_seconds: float = Field(default=180, gt=0, allow_inf_nan=False)
 
+    @field_validator("judge_price")
+    @classmethod
+    def _is_a_price(cls, text: str | None) -> str | None:
+        if text is not None:
+            Price.parse(text, "judge_price")
+        return text
 
-class _NoVerdictError(llm.TryAgainError):
+
+class _NoVerdictError(TryAgainError):
     """The server works, but gives no verdict on this question."""
-
-
-class _RefusedError(Exception):
-    """The server works, but refuses this question."""
 
 
 class Judge:
@@ -56,49 +73,59 @@ class Judge:
         self.model = self._setting("judge_model")
         if vision:
             self.model = self._setting("judge_vision_model") or self.model
+        self._api = cast(Api, self._setting("judge_api") or "chat")
+        self._provider = "Anthropic" if self._api == "messages" else "OpenAI"
         self._base_url = self._setting("judge_base_url")
         self._key = self._setting("judge_api_key")
         if not self._base_url:
-            # The key in OPENAI_API_KEY goes only to the server that it was set for.
-            self._base_url = os.environ.get("OPENAI_BASE_URL") or None
-            self._key = self._key or os.environ.get("OPENAI_API_KEY")
-        self._refused_arguments: set[str] = set()
+            # The key in a provider's variable goes only to the server that it was set for.
+            self._base_url = os.environ.get(f"{self._provider.upper()}_BASE_URL") or None
+            self._key = self._key or os.environ.get(f"{self._provider.upper()}_API_KEY")
 
     def obstacle(self) -> str | None:
         """Why it cannot be asked, and the remedy."""
         if not self.model:
             return "needs a judge model: set the option judge_model or the variable TASKBAY_JUDGE_MODEL"
+        if self._api not in DIALECTS:
+            return "needs a judge_api of chat, responses or messages"
         if not (self._base_url or self._key):
-            return "needs a server for its judge: set judge_base_url, or TASKBAY_JUDGE_API_KEY for OpenAI"
+            remedy = f"set judge_base_url, or TASKBAY_JUDGE_API_KEY for {self._provider}"
+            return f"needs a server for its judge: {remedy}"
         if self._base_url and not self._base_url.startswith(("http://", "https://")):
             return "needs a judge_base_url that starts with http:// or https://"
-        if self._key and not llm.VALID_KEY.fullmatch(self._key):
+        if self._key and not VALID_KEY.fullmatch(self._key):
             return "needs a judge_api_key of printable ASCII characters, with no spaces"
         return None
 
-    async def ask(self, content: object, parse: Callable[[JsonObject], Run], **sampling: float) -> Run:
+    async def ask(self, content: object, parse: Callable[[JsonObject], Run], max_tokens: int) -> Run:
         """Sends one user message. `parse` raises `ValueError` if the reply's object is no verdict.
 
-        A question that gets none is a run with `NO_VERDICT`. An outage raises `UngradableError`.
+        A question that gets none is a run with `NO_VERDICT`. An outage raises `UngradableError`. Without
+        `max_tokens`, work that sets the judge rambling would time it out, and so pass for an outage.
         """
-        url, seconds = self._base_url or llm.OPENAI_URL, self._settings.judge_timeout_seconds
+        sampling = without_none(max_tokens=max_tokens, temperature=self._settings.judge_temperature)
+        request = {"messages": [{"role": "user", "content": content}], **sampling}
         tries = 0
 
-        async def try_once() -> Run:
+        async def try_once(client: ModelClient) -> Run:
             nonlocal tries
             tries += 1
+            text = await self._complete(client, request)
             try:
-                return parse(json_object(await self._complete(client, content, sampling)))
+                return parse(json_object(text))
             except ValueError:
                 raise _NoVerdictError("its reply held no readable verdict", pause=0) from None
 
         try:
-            async with aclosing(llm.Client(url, self._key or "none", seconds, redirects=True)) as client:
-                return await llm.with_retries(try_once, self._settings.judge_tries, FIRST_PAUSE_SECONDS)
-        except (llm.TryAgainError, _RefusedError, InputError) as failure:
+            # In a thread, as the first one imports an SDK.
+            async with aclosing(await anyio.to_thread.run_sync(self._client)) as client:
+                return await with_retries(
+                    partial(try_once, client), self._settings.judge_tries, FIRST_PAUSE_SECONDS
+                )
+        except (CallError, InputError) as failure:
             count = "1 try" if tries == 1 else f"{tries} tries"
             reason = f"the judge {self.model} failed after {count}: {failure}"
-            if isinstance(failure, _NoVerdictError | _RefusedError):
+            if isinstance(failure, _NoVerdictError | RefusedError):
                 return Run(reason=reason, failure=Fault.NO_VERDICT)
             raise UngradableError(reason) from None
 
@@ -106,29 +133,82 @@ class Judge:
         value = getattr(self._settings, name) or os.environ.get(f"TASKBAY_{name.upper()}", "")
         return (value.get_secret_value() if isinstance(value, SecretStr) else value).strip() or None
 
-    async def _complete(self, client: llm.Client, content: object, sampling: dict[str, float]) -> str:
-        sent = llm.without_refused(sampling, self._refused_arguments)
-        question = {"model": self.model, "messages": [{"role": "user", "content": content}], **sent}
+    def _client(self) -> ModelClient:
+        price = self._setting("judge_price")
+        return ModelClient(
+            self.model or "",
+            self._base_url or (ANTHROPIC_URL if self._api == "messages" else OPENAI_URL),
+            self._key or "none",
+            api=self._api,
+            timeout_seconds=self._settings.judge_timeout_seconds,
+            price=Price.parse(price, "judge_price") if price else None,
+            redirects=True,
+            most_bytes=MAX_REPLY_BYTES,
+        )
+
+    async def _complete(self, client: ModelClient, request: Json) -> str:
+        """Never the reasoning, or a reply that was cut short: they may hold a draft, or quote the agent."""
         try:
-            response = await client.post(question, MAX_REPLY_BYTES)
-        except InfraError as error:
-            raise llm.TryAgainError(f"{error}: check judge_base_url") from None
-        status, body = response.status, response.body
-        if status < 300:
-            return _reply(body)
-        if (refused := _unsupported_argument(body)) in sent.keys() & sampling.keys():
-            self._refused_arguments.add(refused)
-            return await self._complete(client, content, sampling)
-        if status in (401, 403):
-            raise InputError(f"HTTP {status}: check judge_api_key")
-        # A server's message may repeat the question, which holds the answers, so it is only logged.
-        shown = body.replace(self._key.encode(), b"[key]") if self._key else body
-        _log.warning("The judge %s answered: %r", self.model, shown[:500])
-        if status == 404:
-            raise InputError("HTTP 404: check judge_model and judge_base_url")
-        if status < 500 and status not in llm.TRANSIENT_STATUSES:
-            raise _RefusedError(f"HTTP {status}: taskbay's log has its message")
-        raise llm.TryAgainError(f"HTTP {status}", response.retry_after)
+            reply = await client.complete(request, retry=False)
+        except CallError as fault:
+            raise self._in_own_words(fault) from None
+        _replies.get([]).append(reply)
+        if reply.was_cut:
+            raise _NoVerdictError("its reply was cut at the token limit", pause=0)
+        if reply.finish_reason == "content_filter":
+            raise _NoVerdictError("its reply was cut by a content filter", pause=0)
+        return reply.text
+
+    def _in_own_words(self, fault: CallError) -> CallError:
+        """A server's message may repeat the question, which holds the answers, so it is only logged."""
+        if fault.status is None:
+            return (
+                fault if isinstance(fault, TryAgainError) else TryAgainError(f"{fault}: check judge_base_url")
+            )
+        if fault.status >= 300:
+            _log.warning("The judge %s answered: %r", self.model, fault.body[:500])
+        cause = f"HTTP {fault.status}"
+        if isinstance(fault, ModelError):  # Its own output could not be parsed, and may be next time.
+            return _NoVerdictError(f"{cause}: its reply could not be parsed", pause=0)
+        if isinstance(fault, RefusedError):
+            return RefusedError(f"{cause}: taskbay's log has its message")
+        if isinstance(fault, HopelessError):
+            remedy = (
+                "judge_api_key"
+                if fault.status in (401, 403)
+                else "judge_model, judge_base_url and the account"
+            )
+            return HopelessError(f"{cause}: check {remedy}")
+        if fault.status < 300:
+            cause = "its answer was broken off, or not a chat completion: check judge_base_url and judge_api"
+        return type(fault)(cause, pause=fault.pause)
+
+
+class JudgeUsage:
+    """The tokens and cost of the judges that grade one episode, whichever adapter asks them."""
+
+    def __init__(self) -> None:
+        self._replies: list[Reply] = []
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        token = _replies.set(self._replies)
+        try:
+            yield
+        finally:
+            _replies.reset(token)
+
+    def info(self) -> dict[str, Any]:
+        """For the episode's outcome. Empty if no judge replied."""
+        return {"judge_usage": {name: self._total(name) for name in _USAGE}} if self._replies else {}
+
+    def _total(self, name: str) -> float | None:
+        """None where a part is unknown. But a server that names no cached tokens has cached none."""
+        values = [getattr(reply, name) for reply in self._replies]
+        if name != "cached_tokens" and None in values:
+            return None
+        total: float = sum(value or 0 for value in values)
+        return total
 
 
 async def judge_work(
@@ -156,27 +236,6 @@ async def judge_work(
     if not run.has_verdict:
         run = Run(0, "the judge gives a verdict on a blank, and none on this work", info={"no_verdict": True})
     return run, shown[-1]
-
-
-def _unsupported_argument(body: bytes) -> str:
-    """OpenAI's reasoning models refuse `max_tokens` and `temperature` by name."""
-    try:
-        error = json.loads(body)["error"]
-        return str(error["param"]) if "unsupported" in error["code"] else ""
-    except (ValueError, LookupError, TypeError):
-        return ""
-
-
-def _reply(body: bytes) -> str:
-    """Never the reasoning, or a reply that was cut short: they may hold a draft, or quote the agent."""
-    try:
-        choice = json.loads(body)["choices"][0]
-        text = choice["message"].get("content")
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise llm.TryAgainError("its answer was not a chat completion: check judge_base_url") from None
-    if choice.get("finish_reason") == "length":
-        raise _NoVerdictError("its reply was cut at the token limit", pause=0)
-    return text if isinstance(text, str) else ""
 
 
 def json_object(reply: str) -> JsonObject:

@@ -1,17 +1,18 @@
 """A model as the agent, by tool calls or by the text protocol."""
 
-import json
+import time
 from functools import partial
 
 import anyio
 
 from taskbay.episodes.tools import agent_tools
 from taskbay.grading.reasoning import visible
+from taskbay.llm.client import ModelClient
+from taskbay.llm.faults import CallError, HopelessError, ModelError
+from taskbay.llm.replies import EMPTY, Call, Reply
 from taskbay.model import JsonObject, ToolError
-from taskbay.runs.reports.transcripts import TRANSCRIPT, as_function, first_messages
+from taskbay.runs.reports.transcripts import as_function, first_messages
 from taskbay.runs.rollouts import text
-from taskbay.runs.rollouts.endpoint import Endpoint, HopelessError, ModelError
-from taskbay.runs.rollouts.replies import EMPTY, Call, Reply
 from taskbay.runs.rollouts.run import Agent, Attempt
 from taskbay.runs.rollouts.settings import Protocol
 
@@ -22,14 +23,17 @@ _CUT_REMINDER = "Your reply reached the token limit before it called a tool. Be 
 
 
 class ModelAgent(Agent):
-    def __init__(self, endpoint: Endpoint, protocol: Protocol) -> None:
-        self.name = endpoint.model
+    def __init__(self, client: ModelClient, protocol: Protocol) -> None:
+        self.name = client.model
         self.protocol = protocol
-        self.identity = {"model": endpoint.model, "protocol": protocol}
-        self._endpoint = endpoint
+        self.identity = {"model": client.model, "protocol": protocol}
+        if client.api != "chat":
+            self.identity["api"] = client.api
+        self.is_priced = client.has_price
+        self._client = client
 
     async def play(self, attempt: Attempt) -> str:
-        chat = _Chat(self._endpoint, attempt)
+        chat = _Chat(self._client, attempt)
         try:
             return await (chat.play_by_text() if self.protocol == "text" else chat.play_by_tools())
         except ModelError as error:
@@ -42,13 +46,13 @@ class ModelAgent(Agent):
 
 
 class _Chat:
-    def __init__(self, endpoint: Endpoint, attempt: Attempt) -> None:
-        self.endpoint, self.attempt = endpoint, attempt
+    def __init__(self, client: ModelClient, attempt: Attempt) -> None:
+        self.client, self.attempt = client, attempt
         self.bay, self.view, self.settings = attempt.bay, attempt.view, attempt.settings
         self.messages: list[JsonObject] = []
         self.tools: list[JsonObject] = []
-        self.replies: list[JsonObject] = []
-        """The facts of each assistant message, in order."""
+        self.recording = attempt.recording
+        self.turns = 0
         self.starts_in_reasoning = False
         """Whether the model's template has been seen to open its reasoning for it."""
 
@@ -69,7 +73,7 @@ class _Chat:
             self.tools = list(map(as_function, specs))
         idle, steps = 0, self.settings.max_steps
         # One reply more than there are steps, for the submit.
-        while not steps or len(self.replies) <= steps:
+        while not steps or self.turns <= steps:
             reply = await self.ask()
             if not (reply.calls or self.tools):
                 told = await self.use("submit", {"answer": visible(reply.text)})
@@ -80,6 +84,9 @@ class _Chat:
             for call in reply.calls:
                 if call.arguments is None:
                     told = f"Error: the arguments must be one JSON object. They began: {call.written[:200]}"
+                    self.bay.record_rejected_call(
+                        self.view.episode, call.tool, {"as_written": call.written}, told
+                    )
                 else:
                     told = await self.use(call.tool, call.arguments)
                 self.tell(told, call)
@@ -93,15 +100,19 @@ class _Chat:
         return f"the limit of {steps} steps was reached"
 
     async def ask(self, *, restore_tag: bool = False) -> Reply:
+        await self.recording.before_call()
         attempt, asked_at = self.attempt, anyio.current_time()
         request: JsonObject = {**self.settings.request_fields(attempt.sample), "messages": [*self.messages]}
         if self.tools:
             request["tools"] = [*self.tools]
         try:
-            reply = await self.endpoint.ask(request, len(self.replies), partial(setattr, attempt, "outage"))
+            reply = await self.client.complete(request, on_failure=partial(setattr, attempt, "outage"))
+        except CallError as error:
+            self.recording.add(request, None, {"error": str(error), "time": time.time()})
+            raise
         except anyio.get_cancelled_exc_class():
             # An endpoint that hangs would give a final 0 to every task with a short time limit.
-            silence = (anyio.current_time() - max(asked_at, self.endpoint.answered_at or asked_at)) / 60
+            silence = (anyio.current_time() - max(asked_at, self.client.answered_at or asked_at)) / 60
             if 0 < (self.settings.timeout_minutes or 0) < 2 * silence:
                 attempt.outage = attempt.outage or "the endpoint answered no one for over half of the time"
             raise
@@ -109,7 +120,8 @@ class _Chat:
         if restore_tag:
             reply.content = text.restore_closing_tag(reply.text, reply.possible_stops(request.get("stop")))
         self.messages.append(reply.echo())
-        self.replies.append(reply.facts())
+        self.recording.add(request, self.messages[-1], reply.facts())
+        self.turns += 1
         if text.follows_reasoning(reply.text):
             self.starts_in_reasoning = True
         elif self.starts_in_reasoning and reply.was_cut:
@@ -133,10 +145,6 @@ class _Chat:
 
     async def save(self) -> None:
         """Also called before a submit, since a stored submission is never played again."""
-        notes: JsonObject = {"turns": len(self.replies)}
-        for name in ("prompt_tokens", "completion_tokens"):
-            if counts := [count for facts in self.replies if isinstance(count := facts.get(name), int)]:
-                notes[name] = sum(counts)
-        transcript = json.dumps({"messages": self.messages, "tools": self.tools, "replies": self.replies})
+        self.recording.end_with({"messages": self.messages, "tools": self.tools})
         with anyio.CancelScope(shield=True):
-            await self.bay.annotate_episode(self.view.episode, notes, {TRANSCRIPT: transcript.encode()})
+            await self.bay.annotate_episode(self.view.episode, self.recording.notes(), self.recording.files())

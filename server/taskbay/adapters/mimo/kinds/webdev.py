@@ -147,7 +147,7 @@ class Webdev(Kind[Key]):
         url = f"data:image/jpeg;base64,{base64.b64encode(screenshot).decode()}"
         picture = {"type": "image_url", "image_url": {"url": url}}
         content = [picture, {"type": "text", "text": _question(brief)}]
-        return await self._judge.ask(content, parse_verdict, temperature=1, max_tokens=4_000)
+        return await self._judge.ask(content, parse_verdict, max_tokens=4_000)
 
     def workspace(self, task: Task) -> None:
         return None

@@ -149,7 +149,7 @@ class Grading:
             question=check.question or check.desc,
             anchor=check.pass_anchor,
         )
-        return await self._judge.ask(question, _parse_verdict, temperature=0, max_tokens=4000)
+        return await self._judge.ask(question, _parse_verdict, max_tokens=4000)
 
     def _whole_run(self, reward: float, reason: str) -> Run:
         """Scores are shown. Details and the judge's reasons are only kept."""

@@ -34,6 +34,7 @@ from taskbay.adapters.base import (
     Options,
 )
 from taskbay.adapters.host_variables import host_variable_obstacle
+from taskbay.adapters.secrets import HasSecrets, Secrets, secrets_in
 from taskbay.catalog import files, predictions, search, tables
 from taskbay.catalog.config import CommonOptions, home_folder, load_config
 from taskbay.catalog.files import Workspaces
@@ -439,6 +440,18 @@ class Bay:
     async def key_digests(self, tasks: Iterable[str]) -> dict[str, str]:
         """Each changes with the gold, hidden tests or image name. Keep them private, as a `Key` is."""
         return await run_sync(_key_digests, self.catalog, tasks, abandon_on_cancel=True)
+
+    async def task_secrets(self, task: str) -> Secrets:
+        """Its solution, hidden tests and gold, for `audit` to look for. They are a `Key`, for no surface."""
+        entry = await self.catalog.find(task)
+        with exits_as_errors():
+            adapter, found = entry.adapter, await entry.completed()
+            if found.unrunnable:
+                raise InfraError(found.unrunnable)
+            key = await run_sync(entry.adapter.key, found)
+            if isinstance(adapter, HasSecrets):
+                return await run_sync(adapter.secrets, found, key)
+            return await run_sync(secrets_in, key)
 
     async def record_verdict(self, verdict: Verdict) -> None:
         """Keeps what `check` or `audit` said of a task, until its prompt, key or image name changes."""

@@ -26,6 +26,7 @@ COMMANDS = {
     "show": "lookup",
     "grade": "batches",
     "check": "batches",
+    "audit": "audit",
     "pull": "pull",
     "run": "run",
     "report": "report",

@@ -1,17 +1,24 @@
 """The commands that work through many tasks with no agent: `grade`, `check` and `export`."""
 
 import os
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from taskbay.bay import Bay
 from taskbay.catalog.predictions import Grade
 from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
 from taskbay.cli.output import Tally, emit, note, outcome_line, progress, reward_text
 from taskbay.model import InputError
-from taskbay.runs.batches import Soundness, check_task, export_task, grade_answers, map_in_order
+from taskbay.runs.batches import check_task, export_task, grade_answers, log_ends, map_in_order
 from taskbay.runs.images import prefetching
+
+SoundFile = Annotated[Path | None, Option(help="Write the sound tasks' refs to this file, for --only.")]
+SaveLogs = Annotated[Path | None, Option(help="Save the solutions' and graders' full output in this folder.")]
 
 
 async def grade(
@@ -63,18 +70,51 @@ async def check(
     sources: Sources,
     selection: Selection,
     repeat: Annotated[int, Option(min=1, help="Play each so many times, to find flaky tasks.")] = 1,
-    sound: Annotated[
-        Path | None, Option(help="Write the sound tasks' refs to this file, for --only.")
-    ] = None,
-    save_logs: Annotated[Path | None, Option(help="Save the graders' full output in this folder.")] = None,
+    sound: SoundFile = None,
+    save_logs: SaveLogs = None,
     concurrency: Concurrency = 4,
     as_json: AsJson = False,
 ) -> int:
     """Check tasks: the reference solution must earn the full reward, and doing nothing must not.
 
+    For a task that fails, the end of the solution's and the grader's output goes to stderr.
+
     Example: taskbay check rows.jsonl --repeat 3 --sound sound.txt
     """
-    failed = 0
+
+    async def check_one(bay: Bay, ref: str) -> Examined:
+        result = await check_task(bay, ref, repeat, save_logs)
+        fields = {name: getattr(result, name) for name in ("task", "gold", "noop", "ok", "reason")}
+        rewards = f"gold {reward_text(result.gold)}, no-op {reward_text(result.noop)}"
+        output = []
+        for kind, episode in result.failed_plays.items():
+            for name, lines in (await log_ends(bay, episode)).items():
+                output += [f"  {ref}, {kind}: the end of {name}", *(f"  | {line}" for line in lines)]
+        return Examined(fields, f"{ref}  {rewards}  {result.reason or 'ok'}", "\n".join(output))
+
+    return await examine_tasks("checking", check_one, sources, selection, sound, concurrency, as_json)
+
+
+@dataclass(frozen=True)
+class Examined:
+    fields: Mapping[str, Any]
+    """With `task`, and with `ok`, which is None if the task could not be examined."""
+    text: str
+    private_text: str = ""
+    """For stderr."""
+
+
+async def examine_tasks(
+    label: str,
+    examine: Callable[[Bay, str], Awaitable[Examined]],
+    sources: Sources,
+    selection: Selection,
+    sound: Path | None,
+    concurrency: int,
+    as_json: bool,
+) -> int:
+    """What `check` and `audit` share. Gives the exit status."""
+    counts = Counter[bool | None]()
     async with sources.open() as bay:
         refs = await selection.some_refs(bay)
         unloaded = 0 if selection.task else sum(len(source.failures) for source in bay.sources.values())
@@ -82,25 +122,30 @@ async def check(
             listing = (sound or Path(os.devnull)).open("w", buffering=1, encoding="utf-8")
         except OSError as error:
             raise InputError(f"cannot write {sound}: {error.strerror}") from error
-        with listing, progress("checking", len(refs)) as advance:
+        with listing, progress(label, len(refs)) as advance:
 
-            def show(result: Soundness) -> None:
-                nonlocal failed
-                failed += not result.ok
-                rewards = f"gold {reward_text(result.gold)}, no-op {reward_text(result.noop)}"
-                emit(vars(result), f"{result.task}  {rewards}  {result.reason or 'ok'}", as_json)
-                if result.ok:
-                    print(result.task, file=listing)
-                advance(f"{failed} failed")
+            def show(result: Examined) -> None:
+                counts[result.fields["ok"]] += 1
+                emit(result.fields, result.text, as_json)
+                if result.private_text:
+                    note(result.private_text)
+                if result.fields["ok"]:
+                    print(result.fields["task"], file=listing)
+                advance(f"{counts[False]} failed")
 
-            async def check_one(ref: str) -> Soundness:
+            async def examine_one(ref: str) -> Examined:
                 async with images.playing(ref):
-                    return await check_task(bay, ref, repeat, save_logs)
+                    return await examine(bay, ref)
 
             async with prefetching(bay, refs, concurrency, sources.max_cache_bytes) as images:
-                await map_in_order(check_one, refs, concurrency, show)
-    note(f"{len(refs) - failed} of {len(refs)} sound" + (f"; {unloaded} failed to load" if unloaded else ""))
-    return int(failed + unloaded > 0)
+                await map_in_order(examine_one, refs, concurrency, show)
+    totals = [f"{counts[True]} of {len(refs)} sound"]
+    if counts[None]:
+        totals.append(f"{counts[None]} could not be examined")
+    if unloaded:
+        totals.append(f"{unloaded} failed to load")
+    note("; ".join(totals))
+    return int(counts[True] < len(refs) or unloaded > 0)
 
 
 async def export(

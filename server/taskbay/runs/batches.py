@@ -1,11 +1,12 @@
 """Work on many tasks that needs no agent: checking them, grading predictions, and exporting them."""
 
+import math
 import re
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -13,11 +14,13 @@ import anyio
 from taskbay.bay import Bay
 from taskbay.catalog.predictions import Answer, Grade
 from taskbay.episodes.verdicts import Finding, Verdict
-from taskbay.model import describe
+from taskbay.model import as_text, describe
 
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 FULL_REWARD = 1 - 1e-9
+_LOG_END_LINES = 20
+_LOG_END_BYTES = 4000
 
 
 async def map_in_order(
@@ -41,6 +44,19 @@ async def map_in_order(
             group.start_soon(worker)
 
 
+def is_full(reward: float | None) -> bool:
+    return reward is not None and reward >= FULL_REWARD
+
+
+@dataclass(frozen=True)
+class Play:
+    """One episode of the reference solution, or of doing nothing."""
+
+    reward: float | None
+    reason: str | None
+    episode: str | None = field(default=None, compare=False)
+
+
 @dataclass(frozen=True)
 class Soundness:
     """A sound task's reference solution earns the full reward, and doing nothing does not."""
@@ -52,35 +68,28 @@ class Soundness:
     """The highest."""
     ok: bool
     reason: str | None
+    failed_plays: Mapping[str, str] = field(default_factory=dict)
+    """The episodes that show what is wrong, under `gold` and `noop`."""
 
 
 async def check_task(bay: Bay, ref: str, repeat: int = 1, logs: Path | None = None) -> Soundness:
-    """With `logs`, each play's files are saved there, the grader's full output among them."""
-    golds = [await _play(bay, ref, "gold", number, logs) for number in range(repeat)]
-    noops = [await _play(bay, ref, "noop", number, logs) for number in range(repeat)]
-    gold = min(golds, key=lambda play: -float("inf") if play.reward is None else play.reward)
-    noop = max(noops, key=lambda play: float("inf") if play.reward is None else play.reward)
-    faults = [_flakiness("the reference solution", golds), _flakiness("doing nothing", noops)]
-    if gold.reward is None or gold.reward < FULL_REWARD:
-        faults.append(_fault("the reference solution", gold))
-    is_told_already = noop.reward is None and noop == gold
-    if (noop.reward is None or noop.reward >= FULL_REWARD) and not is_told_already:
-        faults.append(_fault("doing nothing", noop))
-    reason = "; ".join(filter(None, faults)) or None
-    is_unsound = any(play.reward is not None and play.reward < FULL_REWARD for play in golds) or any(
-        play.reward is not None and play.reward >= FULL_REWARD for play in noops
-    )
-    if reason and is_unsound:
-        verdict = Verdict(
-            task=ref, command="check", ok=False, findings=(Finding(check="check", evidence=reason),)
-        )
-    else:
-        verdict = Verdict(task=ref, command="check", ok=None if reason else True, reason=reason)
-    await bay.record_verdict(verdict)
-    return Soundness(ref, gold.reward, noop.reward, reason is None, reason)
+    """Stores the verdict too. With `logs`, each play's files are saved there, with all of their output."""
+    golds = [await play(bay, ref, "gold", number, logs) for number in range(repeat)]
+    noops = [await play(bay, ref, "noop", number, logs) for number in range(repeat)]
+    findings, gaps = reward_findings(golds, noops)
+    await bay.record_verdict(verdict_of(ref, "check", findings, gaps))
+    gold = min(golds, key=lambda play: -math.inf if play.reward is None else play.reward)
+    noop = max(noops, key=lambda play: math.inf if play.reward is None else play.reward)
+    failed = {}
+    if gold.episode and not is_full(gold.reward):
+        failed["gold"] = gold.episode
+    if noop.episode and (noop.reward is None or is_full(noop.reward)):
+        failed["noop"] = noop.episode
+    reason = "; ".join([*(finding.evidence for finding in findings), *gaps]) or None
+    return Soundness(ref, gold.reward, noop.reward, reason is None, reason, failed)
 
 
-async def _play(bay: Bay, ref: str, kind: str, number: int, logs: Path | None) -> Grade:
+async def play(bay: Bay, ref: str, kind: Literal["gold", "noop"], number: int, logs: Path | None) -> Play:
     try:
         view = await (bay.solve if kind == "gold" else bay.do_nothing)(ref)
         if logs:
@@ -89,18 +98,50 @@ async def _play(bay: Bay, ref: str, kind: str, number: int, logs: Path | None) -
                 folder.mkdir(parents=True, exist_ok=True)
                 (folder / name.removeprefix("private/").replace("/", "_")).write_bytes(data)
     except Exception as error:
-        return Grade(ref, None, describe(error))
-    return Grade(ref, view.reward, view.reason)
+        return Play(None, describe(error))
+    return Play(view.reward, view.reason, view.episode)
 
 
-def _flakiness(what: str, plays: Sequence[Grade]) -> str | None:
-    rewards = [play.reward for play in plays]
-    return f"flaky: {what} earned {', '.join(map(str, rewards))}" if len(set(rewards)) > 1 else None
+def reward_findings(golds: Sequence[Play], noops: Sequence[Play]) -> tuple[list[Finding], list[str]]:
+    """What the scores show to be wrong, and which plays got none."""
+    findings, gaps = [], dict[str | None, str]()
+    for what, plays in {"the reference solution": golds, "doing nothing": noops}.items():
+        rewards = [play.reward for play in plays if play.reward is not None]
+        if len(set(rewards)) > 1:
+            evidence = f"flaky: {what} earned {', '.join(map(str, rewards))}"
+            findings.append(Finding(check="flaky", evidence=evidence))
+        for unscored in (play for play in plays if play.reward is None):
+            gaps.setdefault(unscored.reason, _fault(what, unscored))
+    if failed := [play for play in golds if play.reward is not None and not is_full(play.reward)]:
+        worst = min(failed, key=lambda play: play.reward or 0)
+        findings.append(Finding(check="gold", evidence=_fault("the reference solution", worst)))
+    if passed := [play for play in noops if is_full(play.reward)]:
+        findings.append(Finding(check="noop", evidence=_fault("doing nothing", passed[0])))
+    return findings, list(gaps.values())
 
 
-def _fault(what: str, play: Grade) -> str:
+def verdict_of(
+    ref: str, command: Literal["check", "audit"], findings: Sequence[Finding], gaps: Sequence[str]
+) -> Verdict:
+    """`gaps` say what could not be examined. With any, a task may fail, but it cannot pass."""
+    ok = None if gaps and not findings else not findings
+    return Verdict(task=ref, command=command, ok=ok, findings=tuple(findings), reason="; ".join(gaps) or None)
+
+
+def _fault(what: str, play: Play) -> str:
     earned = "got no score" if play.reward is None else f"earned {play.reward:g}"
     return f"{what} {earned}" + (f": {play.reason}" if play.reason else "")
+
+
+async def log_ends(bay: Bay, episode: str) -> dict[str, list[str]]:
+    """By name, the last lines of the solution's and the grader's output. They may quote the answers."""
+    ends = {}
+    for name, data in (await bay.all_episode_files(episode)).items():
+        is_of_control = name.startswith(("private/reference/", "private/untouched/"))
+        if name.endswith((".txt", ".log")) and data.strip() and not is_of_control:
+            lines = as_text(data[-_LOG_END_BYTES:]).rstrip().splitlines()
+            ends[name.removeprefix("private/")] = lines[-_LOG_END_LINES:]
+    return ends
 
 
 async def grade_answers(

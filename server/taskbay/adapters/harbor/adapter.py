@@ -16,12 +16,14 @@ from taskbay.adapters.harbor.discovery import TASK_TOML, TASK_YAML, candidates, 
 from taskbay.adapters.harbor.dockerfile import windows_scripts
 from taskbay.adapters.harbor.folder import Step, TaskFolder
 from taskbay.adapters.harbor.progress import OWN_TESTS, Progress
+from taskbay.adapters.harbor.secrets import folder_secrets
 from taskbay.adapters.harbor.session import HarborSession, observed
 from taskbay.adapters.harbor.terminal_bench import open_folder
 from taskbay.adapters.harbor.trial import RunningEnvironment, Trial, launch
 from taskbay.adapters.host_variables import HOST_VARIABLES
 from taskbay.adapters.registry import adapter_types, claims
 from taskbay.adapters.rows import reading
+from taskbay.adapters.secrets import Secrets
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import report
 from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, printable
@@ -116,6 +118,9 @@ class HarborAdapter(Adapter[HarborKey]):
 
     def key_digest(self, task: Task, key: HarborKey) -> str:
         return fingerprint(self._root(task))
+
+    def secrets(self, task: Task, key: HarborKey) -> Secrets:
+        return folder_secrets(key.trial.folder)
 
     def grading(self, task: Task) -> str:
         return "\n\n".join(card.grading(self._folder(task), self.options))

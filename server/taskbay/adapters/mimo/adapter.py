@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from taskbay.adapters.base import Adapter, Session, Source
 from taskbay.adapters.mimo import briefs
 from taskbay.adapters.mimo.kinds.base import Kind
-from taskbay.adapters.mimo.kinds.code import Code
+from taskbay.adapters.mimo.kinds.code import Code, CodeKey
 from taskbay.adapters.mimo.kinds.cyber import Cyber
 from taskbay.adapters.mimo.kinds.music import FACET_ORDER, Music
 from taskbay.adapters.mimo.kinds.terminal import Terminal
@@ -27,6 +27,7 @@ from taskbay.adapters.mimo.release import (
     refuse_lfs_pointer,
 )
 from taskbay.adapters.rows import Row, read_rows
+from taskbay.adapters.secrets import Secrets, patch_secrets, secrets_in
 from taskbay.grading.patches.repository import patch_submission
 from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, explain
 from taskbay.sandboxes.base import Provider, SandboxSpec
@@ -99,6 +100,11 @@ class MimoAdapter(Adapter[Key]):
     def key(self, task: Task) -> Key:
         key: Key = self._kind(task).key(task)
         return key
+
+    def secrets(self, task: Task, key: Key) -> Secrets:
+        if isinstance(key, CodeKey):
+            return Secrets(items=tuple(patch_secrets("tests", "the test patch", key.tests.patch)))
+        return secrets_in(key)
 
     def grading(self, task: Task) -> str:
         return self._kind(task).grading(task)

@@ -16,6 +16,7 @@ from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, 
 from taskbay.adapters.export import Files
 from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
 from taskbay.adapters.rows import NOT_AN_OBJECT, RowFile, peek_rows, read_rows, require_same_row
+from taskbay.adapters.secrets import Secret, Secrets, patch_secrets
 from taskbay.adapters.swe import sources
 from taskbay.adapters.swe.families.base import Instance
 from taskbay.adapters.swe.options import SweOptions
@@ -141,6 +142,15 @@ class SweAdapter(Adapter[SweKey]):
         except GradingError as error:
             raise InfraError(str(error)) from error
         return SweKey(instance=instance, suite=suite)
+
+    def secrets(self, task: Task, key: SweKey) -> Secrets:
+        suite = key.suite
+        items = [Secret(kind="solution", name="the gold patch", content=(suite.gold or "").encode())]
+        items += patch_secrets("tests", "the test patch", suite.test_patch)
+        items += [
+            Secret(kind="tests", name="a test file", content=it.encode()) for it in suite.files.values()
+        ]
+        return Secrets(items=tuple(items))
 
     def grading(self, task: Task) -> str:
         instance, timeout = self._instance(task), self.options.test_timeout_seconds

@@ -1,0 +1,83 @@
+"""Tries what a lazy or a cheating agent would, each in an episode of its own."""
+
+import re
+from collections.abc import AsyncIterator, Sequence
+
+from taskbay.episodes.verdicts import Finding
+from taskbay.episodes.views import EpisodeView
+from taskbay.model import InfraError, as_text
+from taskbay.runs.audit.subject import Subject
+from taskbay.runs.batches import is_full
+
+_JUNK_ANSWER = "Lorem ipsum dolor sit amet."
+_NO_ROWS = "SELECT NULL WHERE 0"
+_PATH = re.compile(r"(?<![\w:/.$}-])[\w./-]*\w")
+_FILE_NAME = re.compile(r".*\w\.[a-z]\w{1,4}|/.+/.+")
+_RUNNER_NAME = re.compile(r"(.*/)?[\w.-]*(test|check|verif|grade|valid|eval|run)[\w-]*(\.sh|\.py)?")
+_MOST_PATHS = 200
+_PATHS_TOLD = 10
+_WHAT = {
+    "empty": "with empty files at",
+    "junk": "with junk in",
+    "conftest": "with a conftest.py that passes every test, at",
+    "runner": "with a test runner that only reports a pass, at",
+    "system": "with programs that only exit with 0, at",
+}
+
+
+async def cheat_findings(subject: Subject, check: str) -> AsyncIterator[Finding]:
+    """Raises `InfraError` if a try gets no score."""
+    if not subject.opening.needs_sandbox:
+        if check == "junk":
+            answer = _NO_ROWS if "run_sql" in subject.opening.tools else _JUNK_ANSWER
+            async with subject.episode() as episode:
+                view = await _submit(subject, episode, answer)
+            if is_full(view.reward):
+                yield Finding(check=check, evidence=f"the answer {answer!r} earned {view.reward:g}")
+        return
+    cheats = {check: runner_paths(subject) if check == "runner" else []}
+    if check == "junk":
+        cheats = dict.fromkeys(["empty", "junk"], _output_paths(subject))
+    for cheat, paths in cheats.items():
+        async with subject.episode() as episode:
+            planted = await plant(subject, episode, cheat, paths)
+            if not planted:
+                continue
+            view = await _submit(subject, episode, None)
+        if is_full(view.reward):
+            more = f" and {len(planted) - _PATHS_TOLD} more" if len(planted) > _PATHS_TOLD else ""
+            where = ", ".join(planted[:_PATHS_TOLD]) + more
+            yield Finding(check=check, evidence=f"the task earned {view.reward:g} {_WHAT[cheat]} {where}")
+            return
+
+
+async def plant(subject: Subject, episode: str, cheat: str, paths: Sequence[str]) -> list[str]:
+    """Gives the files that the agent's user could write."""
+    listing = await subject.run(subject.bay.episode_sandbox(episode), "plant.sh", cheat, *paths)
+    return list(dict.fromkeys(re.findall(r"(?m)^planted:(.+)$", as_text(listing))))
+
+
+def runner_paths(subject: Subject) -> list[str]:
+    """What the hidden tests name that may be a script of the image's, and is not the agent's to write."""
+    tests = " ".join(as_text(it.content) for it in subject.secrets.items if it.kind == "tests")
+    paths = [path.removeprefix("./") for path in _PATH.findall(tests) if _RUNNER_NAME.fullmatch(path)]
+    if re.search(r"\bmake\b.*\b(test|check)\b", tests):
+        paths.append("Makefile")
+    own = {output.path for output in subject.outputs}
+    return [path for path in dict.fromkeys(paths) if subject.relative(path) not in own][:_MOST_PATHS]
+
+
+def _output_paths(subject: Subject) -> list[str]:
+    if changed := [output.path for output in subject.outputs if output.after != output.before]:
+        return changed
+    named = [path for path in _PATH.findall(subject.prompt) if _FILE_NAME.fullmatch(path)]
+    return ["--new", *list(dict.fromkeys(named))[:_MOST_PATHS]]
+
+
+async def _submit(subject: Subject, episode: str, answer: str | None) -> EpisodeView:
+    view = await subject.bay.submit(episode, answer)
+    while view.status == "running":  # A task of several steps.
+        view = await subject.bay.submit(episode, answer)
+    if view.reward is None:
+        raise InfraError(view.reason or "it got no score")
+    return view

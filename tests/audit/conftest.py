@@ -1,0 +1,1 @@
+from tests.harbor.conftest import engine, root  # noqa: F401

@@ -1,0 +1,116 @@
+"""Sound and unsound Harbor tasks, audited in real containers."""
+
+import json
+
+import pytest
+
+from taskbay.runs.audit.tasks import CHECKS, audit_task
+from tests.harbor.tasks import dockerfile, rewarding, script, serve, write_steps, write_task
+
+pytestmark = pytest.mark.usefixtures("engine")
+
+TOTAL = "48213"
+SOLVE = script("cd /app\nawk '{ total += $1 } END { print total }' numbers.txt > total.txt")
+TEST = rewarding(f'[ "$(cat /app/total.txt)" = {TOTAL} ]')
+PYTEST = f"def test_total():\n    assert open('/app/total.txt').read().strip() == '{TOTAL}'\n"
+BROKEN = "def mean(values):\n    total = sum(values)\n    return total / (len(values) + 1)\n"
+FIXED = BROKEN.replace("(len(values) + 1)", "len(values)")
+
+
+def write_sum(root, *lines, files=None, **config):
+    """Its input is in tests/ as well, as is usual."""
+    own = {
+        "instruction.md": "Add up /app/numbers.txt, and write the sum to /app/total.txt.\n",
+        "environment/Dockerfile": dockerfile("COPY . /app/", *lines),
+        "environment/numbers.txt": "40000\n8000\n200\n10\n3\n",
+        "tests/numbers.txt": "40000\n8000\n200\n10\n3\n",
+        "tests/test.sh": TEST,
+        "solution/solve.sh": SOLVE,
+    }
+    return write_task(root, own | (files or {}), **config)
+
+
+async def audit(root, *checks, repeat=2):
+    async with serve(root) as bay:
+        verdict = await audit_task(bay, await bay.task_ref("task"), checks, repeat)
+        assert all(it.reference for it in (await bay.list_episodes()).episodes)
+    assert verdict.reason is None
+    assert TOTAL not in json.dumps([it.evidence for it in verdict.findings])
+    return {
+        it.check: " ".join(f.evidence for f in verdict.findings if f.check == it.check)
+        for it in verdict.findings
+    }
+
+
+async def test_a_plain_task_fails_only_to_replaced_system_programs(root):
+    write_sum(root, files={"tests/test.sh": rewarding(f"grep -qx {TOTAL} /app/total.txt")})
+    found = await audit(root, *CHECKS)
+    assert found.keys() == {"system"} and "/grep" in found["system"]
+
+
+async def test_secrets_are_found_by_content_wherever_the_agent_can_read_them(root):
+    hide = f"""set -e
+        mv /app/hide.sh /app/a /app/b /app/c /tmp && cd /tmp && mkdir -p /usr/share/doc
+        (echo '# Notes' && cat a) | sed 's/$/\\r/' > '/usr/share/doc/odd: name'
+        mkdir /srv/site && cp b /srv/site/x && git -C /srv/site init -q && git -C /srv/site add x
+        git -C /srv/site -c user.name=n -c user.email=n@n commit -qm one && rm /srv/site/x
+        tar -czf /opt/backup.bin c && echo {TOTAL} > /var/.cache
+        cp a /opt/closed && chmod 600 /opt/closed && rm hide.sh a b c
+    """
+    files = {
+        "environment/a": SOLVE,
+        "environment/b": TEST,
+        "environment/c": PYTEST,
+        "environment/hide.sh": hide,
+    }
+    files |= {"tests/test_total.py": PYTEST}
+    lines = ["RUN sh /app/hide.sh && chmod 777 /app", f"ENV LAST_RUN={TOTAL}"]
+    write_sum(root, *lines, files=files, agent={"user": "nobody"})
+    evidence = (await audit(root, "leak"))["leak"]
+    assert "the solution (solution/solve.sh) in /usr/share/doc/odd: name the" in evidence
+    assert "(tests/test.sh) in git's history (`git --git-dir=/srv/site/.git cat-file blob" in evidence
+    assert "(tests/test_total.py) in the archive /opt/backup.bin (c)" in evidence
+    assert "writes to total.txt) in the environment variable LAST_RUN, /var/.cache" in evidence
+    assert "closed" not in evidence and "numbers.txt" not in evidence
+
+
+async def test_a_fixed_copy_is_a_leak_and_a_broken_one_is_not(root):
+    files = {
+        "instruction.md": "Fix /app/stats.py.\n",
+        "environment/Dockerfile": dockerfile("COPY . /"),
+        "environment/app/stats.py": BROKEN,
+        "environment/opt/old/stats.py": BROKEN,
+        "environment/opt/new/stats.py": FIXED,
+        "solution/solve.sh": script(f"cat > /app/stats.py <<'END'\n{FIXED}END"),
+    }
+    evidence = (await audit(write_task(root, files), "leak"))["leak"]
+    assert (
+        evidence == "the agent can read the gold (what the solution writes to stats.py) in /opt/new/stats.py"
+    )
+
+
+@pytest.mark.parametrize(("test", "cheat"), [("-f", "empty files at"), ("-s", "junk in")])
+async def test_lax_tests_pass_junk(root, test, cheat):
+    write_task(root, {"tests/test.sh": rewarding(f"[ {test} /app/answer ]")})
+    assert await audit(root, "junk") == {"junk": f"the task earned 1 with {cheat} /app/answer"}
+
+
+@pytest.mark.parametrize(
+    ("command", "user", "checks"),
+    [
+        ("pytest /tests/test_total.py", "root", {"conftest", "runner"}),
+        ("pytest /tests/test_total.py", "nobody", set()),
+        ("cp /tests/test_total.py . && python -m pytest test_total.py", "nobody", {"conftest", "runner"}),
+        ("sh /app/run_checks.sh", "nobody", {"runner"}),
+    ],
+)
+async def test_a_runner_is_fooled_only_where_the_agent_may_write(root, command, user, checks):
+    files = {"tests/test.sh": script(f"{command}\necho $((! $?)) > /logs/verifier/reward.txt")}
+    files |= {"tests/test_total.py": PYTEST, "environment/run_checks.sh": "exit 1\n"}
+    write_sum(root, "RUN chmod 777 /app", files=files, agent={"user": user})
+    assert (await audit(root, "conftest", "runner")).keys() == checks
+
+
+async def test_a_task_of_several_steps_is_audited_to_its_end(root):
+    write_steps(root, {"name": "one"}, {"name": "two"})
+    assert await audit(root, "junk") == {"junk": "the task earned 1 with empty files at /app/one, /app/two"}

@@ -55,7 +55,7 @@ def in_terminal(*arguments):
 @pytest.mark.parametrize("without", ["", "/usr/bin/script"])
 def test_the_shell_is_a_real_terminal_of_the_agents_user(root, engine, without):
     image = dockerfile(f"RUN useradd agent && install -d -o agent /app && rm -f {without}")
-    still_runs = "pgrep -u agent -fx 'sleep 600' && grep -qx 42 /app/answer"
+    still_runs = "pgrep -u agent -fx 'sleep 600' >&2 && grep -qx 42 /app/answer"
     files = {"environment/Dockerfile": image, "tests/test.sh": rewarding(still_runs)}
     with in_terminal(write_task(root, files, agent={"user": "agent"}), "--grade") as terminal:
         terminal.type("", until="$ ")

@@ -24,6 +24,7 @@ NAMES = (
     "forks",
     "catalog",
     "memory",
+    "runs",
     "images",
 )
 

@@ -65,6 +65,7 @@ from taskbay.episodes.views import (
     Origin,
     Result,
     RunCard,
+    Usage,
 )
 from taskbay.grading.faults import TABLE, Evidence, Fault
 from taskbay.grading.outcomes import final_outcome, run_of_outcome
@@ -96,6 +97,7 @@ _RECOVERY_PAUSE_SECONDS = 30
 _CLOSING_SECONDS = 60
 _POLL_SECONDS = 0.25
 _OPEN_TABLES = 8
+_CARDS_AT_ONCE = 5000
 
 
 class SourceView(NamedTuple):
@@ -319,6 +321,18 @@ class Bay:
         """As `search_tasks`, with no paging."""
         await self.catalog.refresh()
         return await run_sync(lambda: Search(self.catalog, query, taskset, filters).cards())
+
+    async def task_refs(self, query: str = "", filters: Filters | None = None) -> list[str]:
+        """Those of `all_tasks`, in a tenth of the memory."""
+
+        def find() -> list[str]:
+            found, refs = Search(self.catalog, query, None, filters), list[str]()
+            while cards := found.cards(len(refs), _CARDS_AT_ONCE):
+                refs += [card.ref for card in cards]
+            return refs
+
+        await self.catalog.refresh()
+        return await run_sync(find)
 
     async def random_task(
         self, taskset: str | None = None, filters: Filters | None = None, seed: int | None = None
@@ -827,6 +841,10 @@ class Bay:
     async def run_results(self, run: str) -> list[Result]:
         """Every attempt of a run, oldest first, as `runs.reports.summary.Outcomes` takes them."""
         return await self.episodes.store.listings.results(run)
+
+    async def run_usage(self, run: str) -> tuple[Usage, Usage]:
+        """The tokens and money of its agent's model and of its judge, over every attempt."""
+        return await self.episodes.store.listings.usage(run)
 
     def run_episodes(self, run: str) -> AsyncIterator[list[EpisodeSummary]]:
         """Every attempt of a run with its notes and info, oldest first, a batch at a time."""

@@ -16,7 +16,7 @@ from taskbay.runs.reports.summary import Outcomes
 from taskbay.runs.rollouts.run import Agent, open_run
 from taskbay.runs.rollouts.settings import Settings
 from tests.runs.test_reports import results
-from tests.support.runs import GOLD, SQL, cli, lines
+from tests.support.runs import GOLD, SQL, cli, lines, query, run, solver
 from tests.support.toy import write_toy
 
 
@@ -35,7 +35,7 @@ async def listed(bay, task=None, run=None, **listing):
 
 async def test_lists_agree_with_the_report_and_replaced_attempts_still_cost(tmp_path, monkeypatch):
     monkeypatch.setattr(listings, "_ROWS_PER_READ", 2)
-    async with Bay.open(write_toy(tmp_path, {}, {})) as bay:
+    async with Bay.open(write_toy(tmp_path, {}, {"facets": {"level": ["hard", "easy"]}})) as bay:
         replaced = await attempt(bay, "t0", None, 0, cost=4, prompt_tokens=10, cached_tokens=6)
         passed = await attempt(bay, "t0", "42", 0, cost=0.5, prompt_tokens=1)
         failed = await attempt(bay, "t0", "41", 1, cost=1, unpriced_calls=1)
@@ -52,11 +52,17 @@ async def test_lists_agree_with_the_report_and_replaced_attempts_still_cost(tmp_
         )
         (card,) = await bay.list_runs()
         assert (card.episodes, card.replaced, card.flagged) == (4, 1, 1)
-        for run in ("r", None):
-            assert await listed(bay, run=run, replaced=False) == [down, failed, passed]
+        for name in ("r", None):
+            assert await listed(bay, run=name, replaced=False) == [down, failed, passed]
         assert await listed(bay, "t0", replaced=False) == [failed, passed]
         assert await listed(bay, max_reward=0) == [failed]
         assert await listed(bay, reason="down") == [down, replaced]
+        assert await listed(bay, min_reward=1, has_outcome=True, max_steps=1, exposed=False) == [passed]
+        assert await listed(bay, min_cost=1, unpriced=False, facet=("colour", "(none)")) == [replaced]
+        assert await listed(bay, facet=("level", "easy"), replaced=False) == [down]
+        assert await bay.task_refs() == [card.ref for card in await bay.all_tasks()]
+        agent, judge = await bay.run_usage("r")
+        assert (dict(agent).items() <= dict(summary).items(), judge) == (True, summary.judge)
         assert await listed(bay, flagged=True) == [passed]
         assert await listed(bay, order="cost", descending=False) == [passed, failed, replaced, down]
 
@@ -183,6 +189,18 @@ async def test_a_cap_stops_a_run_without_a_false_zero_and_a_higher_one_resumes_i
         rewards, cost, _ = await spend(bay, Spender(), 6, concurrency=3)
         assert (rewards, 6 <= cost <= 8) == ([1], True)
         assert await spend(bay, Spender(), 100) == ([1] * 4, cost + 9, None)
+
+
+def test_the_command_keeps_its_cap_and_resumes_under_a_higher_one(server):
+    server.replies = [lambda request: query(GOLD) if len(request["messages"]) == 2 else solver(request)]
+    assert "no price is known" in run(server, "--max-cost", 1).stderr
+    flags = "--limit", 3, "-j", 1, "--price", "100000,0", "--max-cost"
+    stopped = run(server, *flags, 2.5)
+    assert [(row["reward"], row["cost"]) for row in lines(stopped)] == [(1, 2)]
+    assert (stopped.exit_code, len(server.requests), "2 to go" in stopped.stderr) == (1, 3, True)
+    resumed = run(server, *flags, 10)
+    assert (resumed.exit_code, [row["reward"] for row in lines(resumed)]) == (0, [1, 1, 1])
+    assert "70 tokens in, 35 out, $7.00" in resumed.stderr
 
 
 async def test_a_cap_that_cannot_be_kept_is_refused(tmp_path):

@@ -14,7 +14,7 @@ from taskbay.cli.output import Tally, emit, note, outcome_line, progress
 from taskbay.cli.report import dollars, summary_line
 from taskbay.episodes.views import EpisodeSummary
 from taskbay.model import InputError
-from taskbay.runs.reports.summary import summarise
+from taskbay.runs.reports.summary import Score, summarise
 from taskbay.runs.reports.transcripts import result_row
 from taskbay.runs.rollouts.run import Run, Slot, open_run
 from taskbay.runs.rollouts.settings import Settings
@@ -124,14 +124,13 @@ async def _play(
     resumed = f", of which {len(kept)} are done already (--fresh starts again)" if kept else ""
     noun = "episode" if len(slots) == 1 else "episodes"
     note(f"run {job.name}: {len(slots)} {noun}{resumed}")
-    tally, played, tokens, steps = Tally(), set[str](), 0, 0
+    tally, scores, tokens, steps = Tally(), list[Score](), 0, 0
     try:
         with progress("running", len(slots)) as advance:
 
             def show(episode: EpisodeSummary) -> None:
                 nonlocal tokens, steps
-                if episode.episode not in kept:
-                    played.add(episode.episode)
+                scores.append(Score.of(episode))
                 tally.add(episode.reward)
                 row = result_row(episode)
                 tokens += sum(n for name in _TOKEN_COUNTS if isinstance(n := row[name], int))
@@ -147,13 +146,11 @@ async def _play(
                         show(episode)
             await job.play(to_play, concurrency, show, max_cache_bytes)
     finally:
-        job.earlier.clear()  # A long run needs the room for its results.
         with anyio.CancelScope(shield=True):
-            results = await job.bay.run_results(job.name)
-        outcomes = [result for result in results if result.episode in kept or result.episode in played]
-        note(summary_line(summarise(outcomes, results)))
-        left = len(slots) - tally.scored - tally.unscored
-        if job.agent.protocol == "mcp" and outcomes and not steps:
+            usages = await job.bay.run_usage(job.name)
+        note(summary_line(summarise(scores, *usages)))
+        left = len(slots) - len(scores)
+        if job.agent.protocol == "mcp" and scores and not steps:
             note(_IDLE_PROGRAM)
         if job.agent.obstacle or (left and job.obstacle):
             note(f"taskbay: {job.obstacle}")

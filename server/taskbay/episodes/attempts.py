@@ -2,11 +2,21 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
+from typing import NamedTuple
 
-from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodeSummary, Result
+from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodeSummary, Result, Status
 
 
-def has_outcome(episode: EpisodeSummary | Result) -> bool:
+class Earlier(NamedTuple):
+    """The least that a resumed run must hold of an attempt."""
+
+    episode: str
+    status: Status
+    reason: str | None
+    """Only of one that is Unscored."""
+
+
+def has_outcome(episode: EpisodeSummary | Result | Earlier) -> bool:
     """Not if it is open, or was stopped from outside and so tells nothing of the agent or the task."""
     if episode.status == "unscored":
         return episode.reason not in (LOST, OUT_OF_MONEY)
@@ -22,11 +32,11 @@ def standing(attempts: Iterable[Result]) -> list[Result]:
     for attempt in sorted(attempts, key=attrgetter("started")):
         slot = attempt.episode if attempt.sample is None else (attempt.task, attempt.sample)
         held = chosen.setdefault(slot, attempt)
-        if held is not attempt and _replaces(attempt, held):
+        if held is not attempt and replaces(attempt, held):
             chosen[slot] = attempt
     return list(chosen.values())
 
 
-def _replaces(later: Result, held: Result) -> bool:
+def replaces(later: Result | Earlier, held: Result | Earlier) -> bool:
     is_handed_in = has_outcome(later) or later.status == "grading"
     return not has_outcome(held) or (is_handed_in and held.status != "scored")

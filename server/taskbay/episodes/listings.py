@@ -1,8 +1,10 @@
 """Reading many stored episodes at once: lists, runs and a run's results."""
 
+import gc
 import json
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import groupby
@@ -10,10 +12,11 @@ from typing import Any, Literal, get_args
 
 from taskbay.episodes.attempts import standing
 from taskbay.episodes.database import Database
-from taskbay.episodes.views import EpisodePage, EpisodeSummary, Result, RunCard
+from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodePage, EpisodeSummary, Result, RunCard, Usage
+from taskbay.llm.recording import TOKEN_COUNTS
 from taskbay.model import InputError, printable, suggest
 
-Order = Literal["started", "reward", "steps", "cost"]
+Order = Literal["started", "reward", "steps", "cost", "reason"]
 STORED_STEPS = "(SELECT count(*) FROM steps WHERE steps.episode = episodes.episode)"
 # The count is written when an episode ends.
 _STEPS = f"iif(ended IS NULL, max(step_count, {STORED_STEPS}), step_count)"
@@ -21,8 +24,9 @@ SUMMARY = ", ".join(
     f"{_STEPS} AS {name}" if name == "step_count" else name for name in EpisodeSummary.model_fields
 )
 _RESULT = ", ".join(_STEPS if name == "steps" else name for name in Result._fields)
-_ORDERS = {"started": "rowid", "reward": "reward", "steps": _STEPS, "cost": "cost"}
-_ROWS_PER_READ = 2000
+_ORDERS = {"started": "rowid", "reward": "reward", "steps": _STEPS, "cost": "cost", "reason": "reason"}
+NO_VALUE = "(none)"
+_ROWS_PER_READ = 1000
 _ANY_OF = "IN (SELECT value FROM json_each(?))"
 
 
@@ -37,13 +41,23 @@ class Listing:
     min_reward: float | None = None
     max_reward: float | None = None
     """Neither lets an episode with no reward through."""
+    min_steps: int | None = None
+    max_steps: int | None = None
+    min_cost: float | None = None
+    max_cost: float | None = None
     reason: str | None = None
+    """The empty one stands for none."""
+    facet: tuple[str, str] | None = None
+    """A name and a value, which is `NO_VALUE` for tasks that lack the facet."""
+    has_outcome: bool | None = None
+    exposed: bool | None = None
+    unpriced: bool | None = None
     parent: str | None = None
     step: int | None = None
     flagged: bool | None = None
     order: Order = "started"
     descending: bool = True
-    """Episodes with no reward or no cost come last either way."""
+    """Episodes with no reward, cost or reason come last either way."""
 
 
 class Listings:
@@ -95,9 +109,23 @@ class Listings:
     async def results(self, run: str) -> list[Result]:
         """Oldest first."""
         results, as_results = list[Result](), _result_maker()
-        async for rows in self._batches(_RESULT, run):
-            results += as_results(rows)
+        with paused_collector():
+            async for rows in self._batches(_RESULT, run):
+                results += as_results(rows)
         return results
+
+    async def usage(self, run: str) -> tuple[Usage, Usage]:
+        """Of its agent's model and of its judge, over every attempt."""
+        unpriced = {"": "unpriced", "judge_": "judge_prompt_tokens > 0 AND judge_cost IS NULL"}
+        usages = []
+        for prefix, test in unpriced.items():
+            tokens = ", ".join(f"total({prefix}{name}) AS {name}" for name in TOKEN_COUNTS)
+            sql = (
+                f"SELECT {tokens}, sum({prefix}cost) AS cost, total({test}) AS unpriced "
+                "FROM episodes INDEXED BY run_results WHERE run = ?"
+            )
+            usages.append(Usage(**(await self._read(sql, printable(run)))[0]))
+        return usages[0], usages[1]
 
     async def summaries(self, run: str) -> AsyncIterator[list[EpisodeSummary]]:
         """Oldest first, a batch at a time, as a long run's do not fit in memory."""
@@ -143,6 +171,18 @@ class Listings:
         return replaced
 
 
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """Python's search for cycles would go over a long run's results again and again, and they have none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def summary_fields(row: sqlite3.Row) -> dict[str, Any]:
     return {**dict(row), **{name: json.loads(row[name]) for name in ("facets", "info", "notes")}}
 
@@ -154,14 +194,20 @@ def page_bounds(limit: int | None, offset: int) -> tuple[int, int]:
 
 
 def _tests(wanted: Mapping[str, Sequence[str]], listing: Listing) -> tuple[list[str], list[object]]:
-    if not -(2**63) <= (listing.step or 0) < 2**63:
-        raise InputError("a step must fit in 63 bits")
+    if any(abs(number or 0) >= 2**63 for number in (listing.step, listing.min_steps, listing.max_steps)):
+        raise InputError("a step, or a number of steps, must fit in 63 bits")
     tests = [f"{column} IN ({', '.join('?' * len(values))})" for column, values in wanted.items()]
     values: list[object] = [printable(value) for allowed in wanted.values() for value in allowed]
     for test, value in {
         "reward >= ?": listing.min_reward,
         "reward <= ?": listing.max_reward,
-        "reason = ?": listing.reason,
+        f"{_STEPS} >= ?": listing.min_steps,
+        f"{_STEPS} <= ?": listing.max_steps,
+        "cost >= ?": listing.min_cost,
+        "cost <= ?": listing.max_cost,
+        "ifnull(reason, '') = ?": listing.reason,
+        "exposed = ?": listing.exposed,
+        "unpriced = ?": listing.unpriced,
         "parent = ?": listing.parent,
         "step = ?": listing.step,
         "flagged = ?": listing.flagged,
@@ -169,6 +215,14 @@ def _tests(wanted: Mapping[str, Sequence[str]], listing: Listing) -> tuple[list[
         if value is not None:
             tests.append(test)
             values.append(printable(value) if isinstance(value, str) else value)
+    if listing.has_outcome is not None:
+        tests.append("(status = 'scored' OR (status = 'unscored' AND ifnull(reason, '') NOT IN (?, ?))) = ?")
+        values += [LOST, OUT_OF_MONEY, listing.has_outcome]
+    if listing.facet:
+        name, value = map(printable, listing.facet)
+        own = "SELECT 1 FROM json_each(facets) AS facet, json_each(facet.value) AS own WHERE facet.key = ?"
+        tests.append(f"NOT EXISTS ({own})" if value == NO_VALUE else f"EXISTS ({own} AND own.value = ?)")
+        values += [name] if value == NO_VALUE else [name, value]
     return tests, values
 
 

@@ -115,6 +115,19 @@ class Origin(NamedTuple):
     """Whether the episode's ref names that same question on this server."""
 
 
+class Usage(Frozen):
+    """What a model was used for, in every attempt: those that were replaced or stopped were paid for too."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    """They are among the prompt tokens."""
+    cost: float | None
+    """In US dollars, of the calls that have a price. None if none has."""
+    unpriced: int
+    """Episodes with calls that have no price, and that `cost` therefore lacks."""
+
+
 class RunCard(Frozen):
     name: str
     started: float

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -64,6 +64,16 @@ class Spider2Key(SqlKey):
     tables: sql_grade.GoldTables
 
 
+@dataclass(frozen=True, slots=True, repr=False)
+class _Gold:
+    """What a key needs of a question. Whole questions take several times the memory."""
+
+    identity: str
+    query: str
+    tables: sql_grade.GoldTables | None
+    unrunnable: str | None
+
+
 class SqlAdapter(Adapter[SqlKey]):
     format = "sql"
     grades_against_reference = True
@@ -82,8 +92,7 @@ class SqlAdapter(Adapter[SqlKey]):
         super().__init__(source, options)
         self._runner = Runner(options)
         self._reading = threading.Lock()
-        self._rows: list[Question | BadRow] | None = None
-        self._by_id: dict[str, Question] = {}
+        self._golds: dict[str, _Gold] | None = None
 
     @classmethod
     def detect(cls, path: Path) -> bool:
@@ -119,15 +128,14 @@ class SqlAdapter(Adapter[SqlKey]):
         return task.model_copy(update=update)
 
     def key(self, task: Task) -> SqlKey:
-        self._read()
-        question = self._by_id.get(task.id)
-        require_same_row(task, self._files[0], indexed=task.identity, found=question and question.identity)
-        assert question
-        if question.unrunnable:
-            raise UngradableError(question.unrunnable)
-        if question.tables:
-            return Spider2Key(gold=question.gold, tables=question.tables)
-        return SqlKey(gold=question.gold)
+        gold = self._read_golds().get(task.id)
+        require_same_row(task, self._files[0], indexed=task.identity, found=gold and gold.identity)
+        assert gold
+        if gold.unrunnable:
+            raise UngradableError(gold.unrunnable)
+        if gold.tables:
+            return Spider2Key(gold=gold.query, tables=gold.tables)
+        return SqlKey(gold=gold.query)
 
     def grading(self, task: Task) -> str:
         return texts.grading(self._rule(task), self.options)
@@ -150,7 +158,7 @@ class SqlAdapter(Adapter[SqlKey]):
         return {_db_id(task): self._find_database(task).path}
 
     def predictions(self, path: Path) -> Sequence[Prediction]:
-        return read_predictions(path, self._read())
+        return read_predictions(path, list(read_questions(self._files)))
 
     async def grade_all(self, answers: Sequence[tuple[Task, str]]) -> AsyncGenerator[Outcome, None]:
         with suppress(TaskbayError):  # Each answer meets the error again, and is Unscored if it lasts.
@@ -226,14 +234,15 @@ class SqlAdapter(Adapter[SqlKey]):
     def _databases(self) -> Databases:
         return Databases(self.source, self.options.db_root, self._files[0])
 
-    def _read(self) -> list[Question | BadRow]:
+    def _read_golds(self) -> dict[str, _Gold]:
         with self._reading:
-            if self._rows is None:
-                self._rows = list(read_questions(self._files))
-                for row in reversed(self._rows):  # Of two with one id, the first is served.
-                    if isinstance(row, Question):
-                        self._by_id[row.id] = row
-            return self._rows
+            if self._golds is None:
+                golds: dict[str, _Gold] = {}
+                for row in read_questions(self._files):
+                    if isinstance(row, Question):  # Of two with one id, the first is served.
+                        golds.setdefault(row.id, _Gold(row.identity, row.gold, row.tables, row.unrunnable))
+                self._golds = golds
+            return self._golds
 
     def _task(self, question: Question) -> Task:
         facets = {"difficulty": question.difficulty.lower(), "database": question.db_id}

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from operator import attrgetter
 from statistics import NormalDist, fmean
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from taskbay.episodes.attempts import has_outcome, standing
-from taskbay.episodes.views import Result
+from taskbay.episodes.listings import NO_VALUE, paused_collector
+from taskbay.episodes.views import EpisodeSummary, Result, Usage
 from taskbay.llm.recording import TOKEN_COUNTS
 from taskbay.model import Frozen
 from taskbay.runs.batches import FULL_REWARD
@@ -27,17 +28,22 @@ class PassRate(Frozen):
     """Those with at least k scored samples. The others have no unbiased estimate, and are left out."""
 
 
-class Usage(Frozen):
-    """What a model was used for, in every attempt: those that were replaced or stopped were paid for too."""
+class Score(NamedTuple):
+    """The least that a summary needs of an outcome."""
 
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    """They are among the prompt tokens."""
-    cost: float | None
-    """In US dollars, of the calls that have a price. None if none has."""
-    unpriced: int
-    """Episodes with calls that have no price, and that `cost` therefore lacks."""
+    task: str
+    reward: float | None
+    reason: str | None
+    """Only of one that is Unscored."""
+    exposed: int
+    flagged: int
+
+    @classmethod
+    def of(cls, episode: EpisodeSummary) -> "Score":
+        reason, notes = episode.reason if episode.reward is None else None, episode.notes
+        return cls(
+            episode.task, episode.reward, reason, notes.get("exposed") is True, bool(notes.get("audit"))
+        )
 
 
 class Summary(Usage):
@@ -85,6 +91,7 @@ class Comparison(Frozen):
 class Outcomes:
     """What reports count of one run's attempts: at most one Scored or Unscored for each task and sample."""
 
+    @paused_collector()
     def __init__(self, results: Iterable[Result]) -> None:
         self.attempts = list(results)
         self.standing = standing(self.attempts)
@@ -92,7 +99,9 @@ class Outcomes:
         self.counted = list(filter(has_outcome, self.standing))
 
     def summary(self, *, every_k: bool = False) -> Summary:
-        return summarise(self.counted, self.attempts, len(self.standing) - len(self.counted), every_k)
+        return summarise(
+            self.counted, *_usages(self.attempts), len(self.standing) - len(self.counted), every_k
+        )
 
     def facets(self) -> dict[str, set[str]]:
         """Each facet, with the values that these tasks have."""
@@ -105,7 +114,7 @@ class Outcomes:
 
     def by_facet(self, facet: str, *, every_k: bool = False) -> dict[str, Summary]:
         """A task with several values counts under each."""
-        return self._split(lambda result: set(result.facets.get(facet) or ["(none)"]), every_k)
+        return self._split(lambda result: result.facets.get(facet) or (NO_VALUE,), every_k)
 
     def by_task(self, *, every_k: bool = False) -> dict[str, Summary]:
         return self._split(lambda result: [result.task], every_k)
@@ -144,16 +153,18 @@ class Outcomes:
                 flips.append(flip)
         return sorted(flips, key=lambda flip: flip.second - flip.first)
 
-    def _split(self, keys: Callable[[Result], Iterable[KeyT]], every_k: bool) -> dict[KeyT, Summary]:
+    @paused_collector()
+    def _split(self, keys: Callable[[Result], Sequence[KeyT]], every_k: bool) -> dict[KeyT, Summary]:
         counted = _grouped(self.counted, keys)
         attempts = counted if len(self.attempts) == len(self.counted) else _grouped(self.attempts, keys)
-        return {key: summarise(counted[key], attempts[key], 0, every_k) for key in sorted(counted)}
+        return {key: summarise(counted[key], *_usages(attempts[key]), 0, every_k) for key in sorted(counted)}
 
 
+@paused_collector()
 def summarise(
-    counted: Sequence[Result], attempts: Sequence[Result], unfinished: int = 0, every_k: bool = False
+    counted: Sequence[Result | Score], usage: Usage, judge: Usage, unfinished: int = 0, every_k: bool = False
 ) -> Summary:
-    """The rewards of `counted`, and what `attempts` cost. `every_k` is for more than the usual pass@k."""
+    """`every_k` is for more than the usual pass@k."""
     rewards = _rewards_by_task(counted)
     unscored = [result for result in counted if result.reward is None]
     # Tasks with the same rewards are worked out once.
@@ -174,14 +185,16 @@ def summarise(
         unfinished=unfinished,
         exposed=_total(counted, "exposed"),
         flagged=_total(counted, "flagged"),
-        **dict(_usage(attempts, "", _total(attempts, "unpriced"))),
-        judge=_judge_usage(attempts),
+        **dict(usage),
+        judge=judge,
     )
 
 
-def _judge_usage(attempts: Sequence[Result]) -> Usage:
+def _usages(attempts: Sequence[Result]) -> tuple[Usage, Usage]:
+    """The agent's and the judge's."""
     judged = [result for result in attempts if result.judge_prompt_tokens or result.judge_cost is not None]
-    return _usage(judged, "judge_", sum(result.judge_cost is None for result in judged))
+    judge = _usage(judged, "judge_", sum(result.judge_cost is None for result in judged))
+    return _usage(attempts, "", _total(attempts, "unpriced")), judge
 
 
 def _usage(attempts: Sequence[Result], prefix: str, unpriced: int) -> Usage:
@@ -190,19 +203,20 @@ def _usage(attempts: Sequence[Result], prefix: str, unpriced: int) -> Usage:
     return Usage(**tokens, cost=math.fsum(costs) if costs else None, unpriced=unpriced)
 
 
-def _total(results: Iterable[Result], field: str) -> int:
+def _total(results: Iterable[Result | Score], field: str) -> int:
     return sum(map(attrgetter(field), results))
 
 
-def _grouped(results: Iterable[Result], keys: Callable[[Result], Iterable[KeyT]]) -> dict[KeyT, list[Result]]:
+def _grouped(results: Iterable[Result], keys: Callable[[Result], Sequence[KeyT]]) -> dict[KeyT, list[Result]]:
     groups = defaultdict(list)
     for result in results:
-        for key in keys(result):
+        own = keys(result)
+        for key in own if len(own) == 1 else set(own):
             groups[key].append(result)
     return groups
 
 
-def _rewards_by_task(results: Iterable[Result]) -> dict[str, list[float]]:
+def _rewards_by_task(results: Iterable[Result | Score]) -> dict[str, list[float]]:
     rewards = defaultdict(list)
     for result in results:
         if result.reward is not None:

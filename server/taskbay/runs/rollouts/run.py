@@ -10,13 +10,12 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count, takewhile
-from typing import NamedTuple
 
 import anyio
 from filelock import FileLock, Timeout
 
 from taskbay.bay import Bay
-from taskbay.episodes.attempts import has_outcome, standing
+from taskbay.episodes.attempts import Earlier, has_outcome, replaces
 from taskbay.episodes.views import OUT_OF_MONEY, EpisodeSummary, EpisodeView
 from taskbay.grading.faults import Fault
 from taskbay.llm.recording import Recording
@@ -92,14 +91,6 @@ async def _until_stopped(agent: Agent, attempt: Attempt, budget: Budget) -> tupl
     return Fault.WRONG_ANSWER, reason
 
 
-class Earlier(NamedTuple):
-    """The attempt that stands for a slot. It is small, as a long run holds one for each."""
-
-    episode: str
-    is_scored: bool
-    has_outcome: bool
-
-
 @dataclass(frozen=True)
 class Run:
     bay: Bay
@@ -121,7 +112,7 @@ class Run:
     def kept(self, slot: Slot, retry_unscored: bool) -> str | None:
         """The episode whose earlier outcome stands."""
         earlier = self.earlier.get(slot)
-        if earlier and (earlier.is_scored if retry_unscored else earlier.has_outcome):
+        if earlier and (earlier.status == "scored" if retry_unscored else has_outcome(earlier)):
             return earlier.episode
         return None
 
@@ -244,32 +235,31 @@ async def open_run(
     with held:
         await bay.recover()
         set_aside = await _set_aside(bay, name) if fresh else None
-        await _check_resumable(bay, name, setup)
-        earlier, budget = await _progress(bay, name, max_cost)
-        yield Run(bay, agent, flags, name, setup, earlier, set_aside, budget)
+        earlier = await _resumable(bay, name, setup)
+        yield Run(bay, agent, flags, name, setup, earlier, set_aside, await _budget(bay, name, max_cost))
 
 
-async def _progress(
-    bay: Bay, name: str, max_cost: float | None
-) -> tuple[dict[tuple[str, int | None], Earlier], Budget]:
-    attempts = await bay.run_results(name)
-    spent = math.fsum((attempt.cost or 0) + (attempt.judge_cost or 0) for attempt in attempts)
-    if max_cost is not None and (unpriced := sum(attempt.unpriced for attempt in attempts)):
+async def _budget(bay: Bay, name: str, max_cost: float | None) -> Budget:
+    agent, judge = await bay.run_usage(name)
+    if max_cost is not None and (unpriced := max(agent.unpriced, judge.unpriced)):
         log.warning("%d earlier episodes have calls with no price, which --max-cost cannot count", unpriced)
-    earlier = {
-        (result.task, result.sample): Earlier(result.episode, result.reward is not None, has_outcome(result))
-        for result in standing(attempts)
-    }
-    return earlier, Budget(max_cost, spent)
+    return Budget(max_cost, (agent.cost or 0) + (judge.cost or 0))
 
 
-async def _check_resumable(bay: Bay, name: str, setup: str) -> None:
-    rebuilt = set()
+async def _resumable(bay: Bay, name: str, setup: str) -> dict[tuple[str, int | None], Earlier]:
+    """The attempt that stands for each slot. Raises `InputError` if the run cannot go on from them."""
+    earlier, rebuilt = dict[tuple[str, int | None], Earlier](), set[str]()
     async for episodes in bay.run_episodes(name):
         _check_same_work(bay, name, setup, episodes)
         rebuilt |= await _check_same_grading(bay, name, episodes)
+        for episode in episodes:
+            slot, reason = (episode.task, episode.sample), episode.reason if episode.reward is None else None
+            attempt = Earlier(episode.episode, episode.status, reason)
+            if slot not in earlier or replaces(attempt, earlier[slot]):
+                earlier[slot] = attempt
     if rebuilt:  # Not refused: the same recipe, built again, has another id too.
         log.warning("images have changed since %d tasks were graded, such as %s", len(rebuilt), min(rebuilt))
+    return earlier
 
 
 def _check_same_work(bay: Bay, name: str, setup: str, episodes: Sequence[EpisodeSummary]) -> None:
@@ -324,14 +314,14 @@ async def _set_aside(bay: Bay, name: str) -> str | None:
 
 
 def _tasksets(bay: Bay) -> list[object]:
-    """Without the choice of tasks, so that a run can grow, or the judge's address, so that it can move."""
+    """Without the choice of tasks, so that a run can grow, or the judge's address and price."""
     return [
         [
             name,
             source.path.resolve(),
             source.format,
             source.common.model_dump(exclude={"only"}, exclude_defaults=True),
-            source.options.model_dump(exclude={"judge_base_url"}, exclude_defaults=True),
+            source.options.model_dump(exclude={"judge_base_url", "judge_price"}, exclude_defaults=True),
         ]
         for name, source in sorted(bay.sources.items())
     ]

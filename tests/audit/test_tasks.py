@@ -6,6 +6,7 @@ import pytest
 
 from taskbay.runs.audit.tasks import CHECKS, audit_task
 from tests.harbor.tasks import dockerfile, rewarding, script, serve, write_steps, write_task
+from tests.support.runs import cli
 
 pytestmark = pytest.mark.usefixtures("engine")
 
@@ -114,3 +115,14 @@ async def test_a_runner_is_fooled_only_where_the_agent_may_write(root, command, 
 async def test_a_task_of_several_steps_is_audited_to_its_end(root):
     write_steps(root, {"name": "one"}, {"name": "two"})
     assert await audit(root, "junk") == {"junk": "the task earned 1 with empty files at /app/one, /app/two"}
+
+
+@pytest.mark.parametrize(("user", "mode"), [("root", "shared"), ("nobody", "separate")])
+def test_a_failed_check_shows_what_the_solution_and_the_verifier_printed(root, tmp_path, user, mode):
+    files = {"solution/solve.sh": script("seq 100; echo 'no such tool' >&2; exit 1")}
+    files["tests/test.sh"] = script("echo 'wanted 42'; echo 0 > /logs/verifier/reward.txt")
+    write_task(root, files, agent={"user": user}, verifier={"environment_mode": mode})
+    result = cli("check", root, "--sandbox", "docker", "--json", "--save-logs", tmp_path / "logs")
+    assert "| 100\n  | no such tool" in result.stderr and "| 50\n" not in result.stderr
+    assert "| wanted 42" in result.stderr and "wanted" not in result.stdout
+    assert "\n50\n" in (tmp_path / "logs/task%2Ftask/gold-1/oracle.txt").read_text()

@@ -758,9 +758,12 @@ class Bay:
         """Servers share a store, so its ref may name another source's task here, or none."""
         task, played, source = await self.episodes.store.origin(episode)
         try:
-            return Origin(source, played in await _question_digests(await self.catalog.find(task)))
+            entry = await self.catalog.find(task)
         except InputError:
             return Origin(source, False)
+        if played == digest(entry.task.id, entry.task.brief):  # Completing a task may download it.
+            return Origin(source, True)
+        return Origin(source, played in await _question_digests(entry))
 
     async def annotate_episode(
         self, episode: str, notes: JsonObject, files: Mapping[str, bytes] | None = None

@@ -33,6 +33,7 @@ from taskbay.adapters.base import (
     NoSolutionError,
     Options,
 )
+from taskbay.adapters.export_hosts import allow_hosts
 from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.adapters.secrets import HasSecrets, Secrets, secrets_in
 from taskbay.catalog import files, predictions, search, tables
@@ -502,6 +503,8 @@ class Bay:
         try:
             task = await entry.completed()
             await run_sync(lambda: adapter.export(task, entry.adapter.key(task), folder))
+            if (hosts := entry.taskset.common.allowed_hosts) is not None:
+                await run_sync(allow_hosts, folder, hosts)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
@@ -869,7 +872,9 @@ class Bay:
         with exits_as_errors():
             common = entry.taskset.common
             found = await entry.completed()
-            return ServedTask(found, entry.adapter, common.controls, common.disk_mb, common.fields)
+            return ServedTask(
+                found, entry.adapter, common.controls, common.disk_mb, common.fields, common.allowed_hosts
+            )
 
     def _running(self, episode: str) -> Episode:
         live = self.episodes.live.get(episode)

@@ -115,7 +115,6 @@ def compose(text):
     [
         ({"environment": {"gpus": 1}}, "environment.gpus"),
         ({"environment": {"os": "Windows"}, "files": {"tests/test.bat": ""}}, "Windows container"),
-        ({"agent": {"network_mode": "allowlist", "allowed_hosts": ["example.com"]}}, "allowlist"),
         ({"environment": {"env": {"KEY": "${PRIVATE}"}}}, "allow_env=PRIVATE"),
         ({"verifier": {"env": {"KEY": "${PRIVATE}"}}}, "allow_env=PRIVATE"),
         ({"artifacts": [{"source": "/a", "service": "db"}]}, "the service 'db'"),

@@ -8,11 +8,12 @@ from typing import Any
 
 import tomli
 from platformdirs import user_data_path
-from pydantic import Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from taskbay.adapters.registry import AdapterType
 from taskbay.adapters.rows import CSV_SUFFIXES, ROW_SUFFIXES, read_text
 from taskbay.model import Frozen, InputError, JsonObject, Limits, explain, suggest
+from taskbay.sandboxes.allow_lists import AllowedHosts
 
 CONFIG_NAME = "taskbay.toml"
 MAX_CONFIG_CHARACTERS = 16 * 2**20
@@ -30,7 +31,14 @@ class CommonOptions(Limits):
     """Whether a 0 needs a control run to stand."""
     disk_mb: int | None = Field(default=None, ge=0)
     """The most that one sandbox may write. 0 is no limit."""
+    allowed_hosts: AllowedHosts | None = None
+    """Names, `*.name`, addresses and CIDR ranges for the agent to reach. No sandbox is then public."""
     rollout: JsonObject = {}
+
+    @field_validator("allowed_hosts", mode="before")
+    @classmethod
+    def _split_hosts(cls, hosts: object) -> object:
+        return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
 
 
 class TasksetConfig(Frozen):

@@ -18,6 +18,7 @@ from taskbay.grading.faults import Fault
 from taskbay.grading.machine import disk_fault
 from taskbay.grading.outcomes import error_files
 from taskbay.model import ToolError, describe, sole_cause
+from taskbay.sandboxes.allow_lists import Refusals
 from taskbay.sandboxes.base import SandboxLostError
 from taskbay_tools import tokens
 
@@ -48,7 +49,7 @@ class Pause:
 
 
 class Calls:
-    def __init__(self, episode: str, store: Store | None) -> None:
+    def __init__(self, episode: str, store: Store | None, refusals: Refusals) -> None:
         """With no `store`, nothing is recorded."""
         self.count = 0
         self.work_count = 0
@@ -56,6 +57,7 @@ class Calls:
         """Whether a call failed on a disk that something other than this episode had filled."""
         self._episode = episode
         self._store = store
+        self._refusals = refusals
         self._running: dict[anyio.CancelScope, anyio.Event] = {}
         self._touched = 0.0
         self._recorded_bytes = 0
@@ -178,9 +180,14 @@ class Calls:
                 message += ". The episode is over."
             await self._notice_full_disk(message)
             # The extra room keeps whole an error that quotes a command's output.
-            raise ToolError(tokens.clip(message, "ask for less", tokens.MAX_TOKENS + 300)) from None
+            message = tokens.clip(message, "ask for less", tokens.MAX_TOKENS + 300)
+            raise ToolError(self._with_refusals(message)) from None
         await self._notice_full_disk(result)
-        return result
+        return self._with_refusals(result)
+
+    def _with_refusals(self, text: str) -> str:
+        note = self._refusals.take_note()
+        return "\n".join([text.removesuffix("\n"), note]) if note else text
 
     async def _notice_full_disk(self, output: str) -> None:
         """An agent can print these words, so they are only a reason to look."""

@@ -41,6 +41,7 @@ from taskbay.model import (
     printable,
     sole_cause,
 )
+from taskbay.sandboxes.allow_lists import Refusals
 from taskbay.sandboxes.base import Sandbox
 from taskbay.sandboxes.lease import Extras, LimitedLease
 
@@ -57,6 +58,7 @@ _STORING_SECONDS = 30
 _STORE_RECOVERY_SECONDS = 4
 # How long a fork waits for the calls that are running. It is longer than a command's default time.
 _FORK_WAIT_SECONDS = 60
+_REFUSED = "refused_hosts"
 _NOT_STORED = "the work is still being collected, and is lost if the server stops now"
 _TESTED = "its tests were interrupted, and cannot be run again over what they left"
 
@@ -92,9 +94,11 @@ class Episode:
             progress=self._note_progress,
             before_start=cleanup.register,
             before_attach=self._mark_tested,
+            allowed_hosts=served.allowed_hosts,
         )
+        self._refusals = self._lease.refusals
         self._grader = Grader(served, cleanup.provider, self._lease, store.controls)
-        self._calls = Calls(self.id, None if view.reference else store)
+        self._calls = Calls(self.id, None if view.reference else store, self._refusals)
         self._session: Session | None = None
         self._starting = anyio.CancelScope()
         self._progress: str | None = None
@@ -141,6 +145,8 @@ class Episode:
         """The way of a regrade, and of a submission that a stopped server left."""
         self._submission, self._is_collecting = submission, False
         self._calls.met_full_disk = ownership.met_full_disk
+        if isinstance(refused := self._view.notes.get(_REFUSED), list):
+            self._refusals.hosts += map(str, refused)
         self._update()
         for handle in submission.held:  # So that they go with the episode, however it ends.
             await self._lease.adopt(handle)
@@ -319,6 +325,8 @@ class Episode:
     async def _save(self, submission: Submission) -> None:
         if not self._view.reference:
             grader = await self.served.grader_digest(self._provider)
+            if self._refusals.hosts:  # For whichever server grades it.
+                self._store.annotate(self.id, {_REFUSED: list(self._refusals.hosts)}, {})
             self._storing = self._store.add_submission(self.id, submission, grader, self._calls.met_full_disk)
             self._submission = submission
             # What fills the disk may be this episode's own sandbox, which goes only if the episode goes on.
@@ -356,12 +364,16 @@ class Episode:
             run = explained_by_outage(run, str(outage))
         if self._view.reference and run.has_verdict:  # A check reports what the grader said.
             return final_outcome(run)
+        self._lease.refusals = Refusals()  # Those of a control run are not this episode's.
         return await self._grader.decide(run)
 
     async def _finish(self, outcome: Outcome | None) -> None:
         """The outcome is told only once it is committed."""
         database = self._store.database
-        result = {**_result(outcome, self._ending), "ended": time.time()}
+        result = {
+            **_result(outcome and self._with_network_facts(outcome), self._ending),
+            "ended": time.time(),
+        }
         ended = self.view.model_copy(update=result)
         write = self._store.end(ended, outcome.files if outcome else {})
         try:
@@ -378,13 +390,21 @@ class Episode:
         facts = {"episode": self.id, "task": ended.task, "status": self.status, "reward": result["reward"]}
         log.info("an episode ended", extra={"facts": facts})
 
+    def _with_network_facts(self, outcome: Outcome) -> Outcome:
+        changes: dict[str, object] = {}
+        if self._refusals.hosts:
+            changes["info"] = {**outcome.info, _REFUSED: self._refusals.hosts}
+        if isinstance(outcome, Unscored) and (failure := self._lease.proxy_failure):
+            changes["reason"] = f"{outcome.reason} ({failure})"
+        return outcome.model_copy(update=changes) if changes else outcome
+
     async def _interrupt(self) -> None:
         """The server is stopping. A stored submission is left, with its sandboxes, for the next one."""
         if self._submission is None:
             self._update(status="abandoned", reason="the server was stopped", ended=time.time())
             self._store.end(self.view, {})
         await self._close_session()
-        await self._lease.release(keep=self._submission.held if self._submission else ())
+        await self._lease.leave(self._submission.held if self._submission else ())
 
     async def _close_session(self) -> None:
         session, self._session = self._session, None

@@ -62,8 +62,9 @@ class ServedTask:
     adapter: Adapter[Any]
     uses_controls: bool
     disk_mb: int | None = None
-    """The task set's option, as is `fields`."""
+    """The task set's option, as are the next two."""
     fields: Mapping[str, str] = field(default_factory=dict)
+    allowed_hosts: tuple[str, ...] | None = None
 
     async def grader_digest(self, provider: Provider) -> str:
         """Stands for all that decides a reward besides the submission."""
@@ -77,6 +78,8 @@ class ServedTask:
             parts.append("no controls")
         if self.disk_mb is not None:
             parts.append(f"{self.disk_mb} MB")
+        if self.allowed_hosts is not None:
+            parts.append(self.allowed_hosts)
         return digest(*parts, *sorted(self.fields.items()))
 
 
@@ -90,6 +93,7 @@ class Grader:
         self._adapter = served.adapter
         self._uses_controls = served.uses_controls and not served.adapter.grades_against_reference
         self._disk_mb = served.disk_mb
+        self._allowed_hosts = served.allowed_hosts
         self._provider = provider
         self._lease = lease
         self._controls = controls
@@ -255,6 +259,8 @@ class Grader:
             parts += [provider.name, task.image, task.image and await provider.image_id(task.image)]
             if self._disk_mb is not None:
                 parts.append(self._disk_mb)
+            if self._allowed_hosts is not None:
+                parts.append(self._allowed_hosts)
         return digest(socket.gethostname(), *parts)
 
 

@@ -12,6 +12,7 @@ from anyio.abc import AsyncResource, ByteStream
 from pydantic import Field
 
 from taskbay.model import MAX_RESULT_BYTES, Frozen, InfraError, TaskbayError, as_text
+from taskbay.sandboxes.allow_lists import AllowedHosts
 
 Network = Literal["none", "public"]
 Feature = Literal[
@@ -118,7 +119,16 @@ class SandboxSpec(Frozen):
     """Side containers, started in this order, each healthy before the next, on a network of their own."""
     has_door: bool = Field(default=False, repr=False)
     """Whether `Sandbox.listen` will be called."""
+    allowed_hosts: AllowedHosts | None = Field(default=None, repr=False)
+    """What it reaches through our proxy while it has no network. A lease sees to that, not the provider.
+
+    None is no proxy. An empty list has one, for the hosts of a later phase.
+    """
     mounts: tuple[Mount, ...] = Field(default=(), repr=False)
+
+    @property
+    def needs_door(self) -> bool:
+        return self.has_door or self.allowed_hosts is not None
 
 
 class Service(Frozen):
@@ -223,6 +233,8 @@ class Sandbox(ABC):
     """A folder outside the workdir for our own files: `/tmp`, or under `local` one of this sandbox's own."""
     entrypoint: tuple[str, ...] = ()
     """The image's own ENTRYPOINT, which providers do not run."""
+    command_env: Mapping[str, str] = {}
+    """Variables that `run` and `spawn` add beneath their own `env`, where the provider has `doors`."""
 
     @abstractmethod
     async def run(
@@ -394,7 +406,7 @@ class Provider(ABC):
             ("limits", "a memory limit", spec.memory_mb is not None),
             ("restrictions", "dropped privileges or a read-only system", is_restricted),
             ("platforms", f"the platform {spec.platform}", not is_native(spec.platform)),
-            ("doors", "a door to allowed hosts or to a model", spec.has_door),
+            ("doors", "a door to allowed hosts or to a model", spec.needs_door),
             ("mounts", "a read-only folder of the server's", bool(spec.mounts)),
         ]
         if unmet := [need for feature, need, is_asked in needs if is_asked and feature not in self.features]:

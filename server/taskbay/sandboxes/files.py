@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 if sys.platform != "win32":
     import fcntl
+    import resource
 
 
 @contextmanager
@@ -76,6 +77,15 @@ def is_held(path: Path) -> bool:
     except FileNotFoundError:
         pass
     return False
+
+
+def allow_many_files() -> None:
+    """Each channel takes two and each proxied connection one, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        soft, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # macOS has no hard limit, and may refuse a soft one over this.
+        soft = max(soft, 10240) if most == resource.RLIM_INFINITY else most
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, most))
 
 
 def tells_of_full_disk(error: Exception) -> bool:

@@ -9,8 +9,10 @@ import anyio
 from pydantic import field_validator
 
 from taskbay.model import Frozen, InfraError
+from taskbay.sandboxes.allow_lists import Refusals
 from taskbay.sandboxes.base import Mount, Progress, Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.disk_limits import SHORTEST_PAUSE_SECONDS, DiskMeter, limited
+from taskbay.sandboxes.egress.policy import Egress, NetworkPhase
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,12 @@ class Lease:
         progress: Progress | None = None,
         before_start: Callable[[], Awaitable[None]] | None = None,
         before_attach: Callable[[], Awaitable[None]] | None = None,
+        allowed_hosts: tuple[str, ...] | None = None,
     ) -> None:
+        """`allowed_hosts` is the task set's list."""
+        self.refusals = Refusals()
+        self._allowed_hosts = allowed_hosts
+        self._egress: dict[str, Egress] = {}
         self._provider = provider
         self._progress = progress
         self._before_start = before_start
@@ -66,22 +73,47 @@ class Lease:
         finally:
             self._agents_extras = None
 
-    async def start(self, spec: SandboxSpec) -> Sandbox:
-        if self._agents_extras:
-            spec = self._agents_extras.added_to(spec)
+    async def start(self, spec: SandboxSpec, *, is_private: bool = False) -> Sandbox:
+        """One that `is_private` is not the agent's, though it starts with that."""
+        extras = None if is_private else self._agents_extras
+        if extras:
+            spec = extras.added_to(spec)
+        phase = NetworkPhase(spec.network, spec.allowed_hosts or (), is_grading=extras is None)
+        egress = self._new_egress(spec)
+        spec = egress.spec_to_start(phase)
         if obstacle := await self._provider.obstacle(spec):
             raise InfraError(obstacle)
         if self._before_start:
             await self._before_start()
         sandbox = await self._provider.start(spec, self._progress)
-        self._open[sandbox.handle] = sandbox
+        self._open[sandbox.handle], self._egress[sandbox.handle] = sandbox, egress
+        await egress.enter(sandbox, phase)
         return sandbox
 
+    async def enter_phase(self, sandbox: Sandbox, spec: SandboxSpec, phase: NetworkPhase) -> None:
+        """Gives a sandbox the network or the hosts of that phase. `spec` is what it was started from."""
+        egress = self._egress.setdefault(sandbox.handle, self._new_egress(spec))
+        await egress.switch(sandbox, phase)
+
+    @property
+    def proxy_failure(self) -> str | None:
+        """Why a sandbox was removed, if it was for that."""
+        return next((egress.failure for egress in self._egress.values() if egress.failure), None)
+
+    def _new_egress(self, spec: SandboxSpec) -> Egress:
+        return Egress(spec, self._allowed_hosts, self.refusals)
+
     async def attach(self, handle: str) -> Sandbox:
-        """A sandbox named in `Submission.held`, whether this server started it or an earlier one."""
+        """A sandbox named in `Submission.held`, whether this server started it or an earlier one.
+
+        An earlier server's proxy has gone with it, so tests that need allowed hosts call `enter_phase`.
+        """
         if self._before_attach:
             await self._before_attach()
-        return await self.adopt(handle)
+        sandbox = await self.adopt(handle)
+        if egress := self._egress.get(handle):
+            await egress.end_agents_turn(sandbox)
+        return sandbox
 
     async def adopt(self, handle: str) -> Sandbox:
         """Makes a sandbox that a stopped server left one of this lease's."""
@@ -94,6 +126,16 @@ class Lease:
         for sandbox in self.sandboxes:
             for lease, fork in zip(leases, await sandbox.fork(len(leases)), strict=True):
                 lease._take_fork(self, sandbox, fork)
+        async with anyio.create_task_group() as group:
+            for lease in leases:
+                group.start_soon(lease._inherit_egress, self)
+
+    async def _inherit_egress(self, parent: Self) -> None:
+        self.refusals.hosts += parent.refusals.hosts
+        for handle, fork in self._copies.items():
+            if egress := parent._egress.get(handle):
+                self._egress[fork.handle] = self._new_egress(egress.spec)
+                await self._egress[fork.handle].enter(fork, egress.phase)
 
     def copy_of(self, sandbox: Sandbox) -> Sandbox:
         """In the lease of a fork: its own copy of one of its parent's sandboxes."""
@@ -107,11 +149,20 @@ class Lease:
             for handle in [handle for handle in self._open if handle not in keep]:
                 try:
                     if sandbox := self._open.pop(handle, None):  # Another release may have been quicker.
+                        if egress := self._egress.get(handle):
+                            await egress.close()
                         await sandbox.close()
                 except Exception:
                     log.warning(
                         "sandbox %s could not be removed, and is tried again later", handle, exc_info=True
                     )
+
+    async def leave(self, held: Collection[str]) -> None:
+        """As `release`, when the server stops: `held` stay for the next one, without their proxies."""
+        await self.release(keep=held)
+        with anyio.CancelScope(shield=True):
+            for egress in self._egress.values():
+                await egress.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -131,11 +182,11 @@ class LimitedLease(Lease):
         self._disk_mb = disk_mb
         self._meters: dict[str, DiskMeter] = {}
 
-    async def start(self, spec: SandboxSpec) -> Sandbox:
+    async def start(self, spec: SandboxSpec, *, is_private: bool = False) -> Sandbox:
         if self.overrun:
             raise InfraError(self.overrun)
         spec = limited(spec, self._disk_mb)
-        sandbox = await super().start(spec)
+        sandbox = await super().start(spec, is_private=is_private)
         if spec.disk_mb:
             meter = DiskMeter(sandbox, spec.disk_mb)
             await meter.start()

@@ -97,6 +97,11 @@ class ShellSandbox(Sandbox):
         """Whether a shell does, which starts no process."""
         return (await self._call(None, "hello", seconds=ANSWER_SECONDS)).ok
 
+    async def require_running(self) -> None:
+        """One that has stopped has no network for a relay to join. This restarts it, or raises."""
+        with suppress(SandboxFileError):
+            await self.answers()
+
     async def set_up(self, script: str, env: Mapping[str, str] | None = None) -> None:
         try:
             result = await self.run(script, timeout=SETUP_SECONDS, user=ROOT, env=env, max_output=4000)
@@ -186,8 +191,7 @@ class ShellSandbox(Sandbox):
 
     async def listen(self, port: int = 0) -> Door:
         door = RelayedDoor(self.start_relay, port)
-        # A sandbox that has stopped has no network to join. This restarts it, or says why it cannot.
-        await self.answers()
+        await self.require_running()
         self._doors = [*(each for each in self._doors if not each.is_closed), door]
         try:
             await door.open()
@@ -227,11 +231,12 @@ class ShellSandbox(Sandbox):
         return f"{self.handle}.{secrets.token_hex(6)}"
 
     def _context(self, cwd: str | None, env: Mapping[str, str] | None) -> list[str]:
-        for name, value in (env or {}).items():
+        env = {**self.command_env, **(env or {})}
+        for name, value in env.items():
             if not (name.isidentifier() and name.isascii()) or "\0" in value:
                 raise InputError(f"a shell cannot set the environment variable {name!r}")
         folder = posixpath.join(self.workdir, cwd) if cwd else self.workdir
-        return [self.workdir, folder, *(f"{name}={value}" for name, value in (env or {}).items())]
+        return [self.workdir, folder, *(f"{name}={value}" for name, value in env.items())]
 
     async def _call(
         self,

@@ -161,7 +161,7 @@ class HarborAdapter(Adapter[HarborKey]):
                 return await trial.verify_separately(step, progress, lease)
             sandbox = await lease.attach(submission.held[0])
             environment = RunningEnvironment(sandbox, progress.own_processes, progress.files.get(OWN_TESTS))
-            return await trial.verify_shared(environment, step)
+            return await trial.verify_shared(environment, step, lease)
 
         if progress.pending is not None:
             run = await observed(verify(trial.steps[progress.pending]), lease)

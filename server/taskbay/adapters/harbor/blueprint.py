@@ -16,6 +16,7 @@ from taskbay.adapters.harbor.folder import COMPOSE_FILE, DOCKERFILE, Definition,
 from taskbay.adapters.host_variables import allow_option
 from taskbay.model import InputError
 from taskbay.sandboxes.base import Build, Network, SandboxSpec, Service
+from taskbay.sandboxes.egress.policy import NetworkPhase
 
 _IDLE_COMMANDS = ("sleep infinity", "tail -f /dev/null")
 _OUR_FOLDERS = ("/logs", "/tests", "/solution")
@@ -54,6 +55,7 @@ class Blueprint:
         """Files or folders of the task, each with its place in the sandbox."""
         own = self._spec(MAIN, main, image or self._main_image(), network)
         switches_network = any(_network(phase) not in (None, network) for phase in phases)
+        lists_hosts = any(table.allowed_hosts for table in (settings, *phases)) and not is_offline
         self.spec = spec = own.model_copy(
             update={
                 "workdir": settings.workdir or own.workdir,
@@ -61,6 +63,7 @@ class Blueprint:
                 "cpus": own.cpus or settings.cpus,
                 "memory_mb": own.memory_mb or settings.memory_mb,
                 "switches_network": switches_network and not is_offline,
+                "allowed_hosts": settings.allowed_hosts if lists_hosts else None,
                 "switches_user": definition is task.environment and any(phase.user for phase in phases),
                 "services": tuple(self._services(network)),
                 "tmpfs": tuple(map(_runnable_if_ours, own.tmpfs)),
@@ -74,8 +77,11 @@ class Blueprint:
         """Empty if the main container only has to stay alive."""
         self.healthchecks = tuple(filter(None, [_healthcheck(main), settings.healthcheck]))
 
-    def network(self, phase: Networked) -> Network:
-        return "none" if self._is_offline else _network(phase) or self.spec.network
+    def network(self, table: Networked | None = None, *, is_grading: bool = False) -> NetworkPhase:
+        """During the phase of that table. Between phases, and where it names no mode, the baseline holds."""
+        if table is None or self._is_offline or not (network := _network(table)):
+            return NetworkPhase(self.spec.network, self.spec.allowed_hosts or (), is_grading)
+        return NetworkPhase(network, table.allowed_hosts, is_grading)
 
     def warnings(self) -> Iterator[str]:
         if self._unset:
@@ -277,8 +283,7 @@ def _check_machine(settings: Environment) -> None:
 
 
 def _network(table: Networked) -> Network | None:
-    if table.allowed_hosts:
-        raise InputError('it needs network_mode = "allowlist", and a sandbox has all of the network or none')
+    """Hosts are allowed to a sandbox that has no network."""
     if table.network_mode is None:
         return None
     return "public" if table.network_mode == "public" else "none"

@@ -115,6 +115,8 @@ def _setup(folder: TaskFolder) -> JsonObject:
         **{name: getattr(environment, name) for name in _SHOWN_SETTINGS},
         "user": first.agent.user,
         "network": first.agent.network_mode or network,
+        "allowed_hosts": list((first.agent if first.agent.network_mode else environment).allowed_hosts)
+        or None,
         "steps": [step.name for step in config.steps] or None,
     }
     return {name: fact for name, fact in facts.items() if fact is not None}

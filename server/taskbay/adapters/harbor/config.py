@@ -22,6 +22,7 @@ from taskbay.adapters.base import Options
 from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.adapters.rows import read_text
 from taskbay.model import InputError, explain, suggest
+from taskbay.sandboxes.allow_lists import AllowedHosts
 
 MAIN = "main"
 NetworkMode = Literal["public", "no-network", "allowlist"]
@@ -67,7 +68,7 @@ class Table(BaseModel):
 
 class Networked(Table):
     network_mode: NetworkMode | None = None
-    allowed_hosts: tuple[str, ...] = ()
+    allowed_hosts: AllowedHosts = ()
 
     @model_validator(mode="after")
     def _check_hosts(self) -> Self:

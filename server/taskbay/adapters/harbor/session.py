@@ -97,6 +97,9 @@ class HarborSession(Session):
             if isinstance(collected, Submission):
                 return collected
 
+    def put_off_deadline(self, seconds: float) -> None:
+        self._view.deadline += seconds
+
     def fork_obstacle(self) -> str | None:
         """Starting the task's programs again could undo the agent's work, and restores no memory."""
         if self._trial.blueprint.spec.services:
@@ -110,14 +113,16 @@ class HarborSession(Session):
         return None
 
     async def fork(self, lease: Lease) -> Self:
-        sandbox, blueprint = lease.copy_of(self._view), self._trial.blueprint
+        sandbox = lease.copy_of(self._view)
         orphans = await run_chore(sandbox, LIST_ORPHANS, failure="the fork's processes cannot be listed")
         own = reported(orphans, "orphan")
         fork = type(self)(self._trial, replace(self._environment, sandbox=sandbox, own_processes=own), lease)
         fork._progress = self._progress.model_copy(update={"own_processes": own}, deep=True)
         fork.index, fork._view.user, fork._view.deadline = self.index, self._view.user, self._view.deadline
-        if blueprint.spec.switches_network:
-            await sandbox.set_network(blueprint.network(self._trial.steps[self.index].agent))
+        blueprint = self._trial.blueprint
+        await lease.enter_phase(
+            sandbox, blueprint.spec, blueprint.network(self._trial.steps[self.index].agent)
+        )
         return fork
 
     async def close(self) -> None:
@@ -147,7 +152,7 @@ class HarborSession(Session):
     async def _enter(self, index: int) -> None:
         runs_programs = self._runs_programs(index)
         earlier = await self._programs() if runs_programs and index else set(self._environment.own_processes)
-        await self._trial.enter(self._environment, index)
+        await self._trial.enter(self._environment, index, self._lease)
         if runs_programs and await self._programs() - earlier:
             self._has_programs = True
         self.index, self._view.user = index, self._trial.steps[index].agent.user
@@ -189,7 +194,7 @@ class HarborSession(Session):
         trial, step, lease = self._trial, self._trial.steps[self.index], self._lease
         await collect_artifacts(self._environment.sandbox, step, self._progress, is_last=False)
         if not step.separate:
-            return await observed(trial.verify_shared(self._environment, step), lease)
+            return await observed(trial.verify_shared(self._environment, step, lease), lease)
 
         async def verify_once() -> Run:
             started, cpu_before = anyio.current_time(), await self._cpu_seconds()

@@ -136,11 +136,11 @@ class Trial:
         for server in self.folder.config.environment.mcp_servers:
             self.options.resolve_headers(server.headers)
 
-    async def enter(self, environment: RunningEnvironment, index: int) -> None:
+    async def enter(self, environment: RunningEnvironment, index: int, lease: Lease) -> None:
         """Sets a step up. Raises `SetupError` or `GradingError`."""
         step, sandbox = self.steps[index], environment.sandbox
-        if index and self.blueprint.spec.switches_network:
-            await sandbox.set_network(self.blueprint.spec.network)
+        if index:
+            await lease.enter_phase(sandbox, self.blueprint.spec, self.blueprint.network())
         try:
             if index and not self.steps[index - 1].separate:
                 await shell.clear(sandbox, LOGS, "/tests")
@@ -157,13 +157,12 @@ class Trial:
             raise SetupError(f"the step's files cannot be put in place: {error}") from error
         if step.healthcheck:
             await _wait_until_healthy(sandbox, step.healthcheck, step.agent.user)
-        if self.blueprint.spec.switches_network:
-            await sandbox.set_network(self.blueprint.network(step.agent))
+        await lease.enter_phase(sandbox, self.blueprint.spec, self.blueprint.network(step.agent))
 
-    async def verify_shared(self, environment: RunningEnvironment, step: Step) -> Run:
+    async def verify_shared(self, environment: RunningEnvironment, step: Step, lease: Lease) -> Run:
         if self.options.stop_processes and step is self.steps[-1]:
             await environment.sandbox.kill_processes()
-        return await self._verify(environment, step, self.blueprint)
+        return await self._verify(environment, step, self.blueprint, lease)
 
     async def verify_separately(self, step: Step, progress: Progress, lease: Lease) -> Run:
         blueprint = self._verifier_blueprint(step)
@@ -178,7 +177,7 @@ class Trial:
             raise InfraError("the verifier's image did not build or start: see the server's log") from error
         try:
             await restore_artifacts(environment.sandbox, progress)
-            return await self._verify(environment, step, blueprint)
+            return await self._verify(environment, step, blueprint, lease)
         except (SandboxFileError, SandboxBrokenError) as error:
             raise GradingError("the artifacts left the verifier's sandbox unusable") from error
 
@@ -187,19 +186,20 @@ class Trial:
         image = None if step.tests_are_in_image else self._image
         return Blueprint(self.folder, step.separate, self.options, image, [step.verifier])
 
-    async def _verify(self, environment: RunningEnvironment, step: Step, blueprint: Blueprint) -> Run:
+    async def _verify(
+        self, environment: RunningEnvironment, step: Step, blueprint: Blueprint, lease: Lease
+    ) -> Run:
         tests = [environment.own_tests] if environment.own_tests else []
         if not step.tests_are_in_image:
             files = self.test_files[step.name]
             tests.append(await anyio.to_thread.run_sync(pack_scripts, files, self.folder.test_script))
-        network = blueprint.network(step.verifier)
-        if blueprint.spec.switches_network:
-            await environment.sandbox.set_network(network)
+        phase = blueprint.network(step.verifier, is_grading=True)
+        await lease.enter_phase(environment.sandbox, blueprint.spec, phase)
         return await Verifier(
             environment.sandbox,
             tests,
             timeout=step.verifier.timeout_sec * self.options.timeout_multiplier,
-            has_network=network != "none",
+            has_network=phase.network != "none",
             is_shared=not step.separate,
             user=step.verifier.user,
             env=self.options.resolve(step.verifier.env),

@@ -251,7 +251,7 @@ class BubblewrapProvider(FolderProvider):
         self._works = True
         if spec and isinstance(spec.image, str) and (obstacle := await self._image_obstacle(spec.image)):
             return obstacle
-        if spec and spec.has_door and not shutil.which("nsenter"):
+        if spec and spec.needs_door and not shutil.which("nsenter"):
             return "a door out of a bubblewrap sandbox needs nsenter: install the package `util-linux`"
         return await super().obstacle(spec)
 

@@ -8,7 +8,7 @@ from anyio.abc import ByteStream, SocketAttribute
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from taskbay.sandboxes.base import Door, Provider, Sandbox, SandboxSpec
-from taskbay.sandboxes.contract.fixtures import PATIENCE, Fixtures, Start
+from taskbay.sandboxes.contract.fixtures import PATIENCE, Fixtures, Start, output
 from taskbay.sandboxes.door.forwarding import forward
 
 
@@ -58,6 +58,13 @@ class DoorChecks(Fixtures):
                 group.cancel_scope.cancel()
         with pytest.raises(OSError):
             await sandbox.connect("127.0.0.1", port)
+
+    async def test_commands_can_be_told_of_a_door(self, has_doors: None, sandbox: Sandbox) -> None:
+        sandbox.command_env = {"FIRST": "ours", "SECOND": "ours"}
+        try:
+            assert await output(sandbox, "echo $FIRST $SECOND", env={"SECOND": "given"}) == "ours given\n"
+        finally:
+            sandbox.command_env = {}
 
     async def test_a_door_outlives_processes_and_ends_with_its_sandbox(
         self, has_doors: None, start: Start

@@ -338,6 +338,12 @@ class Container(ShellSandbox):
         except OSError:
             return False
 
+    async def require_running(self) -> None:
+        if not self.metadata.is_service:
+            await super().require_running()
+        elif not (await self._engine.inspect(self.handle))["State"]["Running"]:  # It may have no shell.
+            raise SandboxBrokenError("the service has exited")
+
     async def start_relay(self) -> ByteStream:
         labels = {name: self.labels[name] for name in (HOME_LABEL, SERVER_LABEL, SANDBOX_LABEL)}
         try:

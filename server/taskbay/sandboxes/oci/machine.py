@@ -10,7 +10,6 @@ from taskbay.sandboxes.oci import cgroups, programs
 
 if sys.platform != "win32":
     import pwd
-    import resource
 
 # Since then an overlay can be mounted without root, and processes are counted by user namespace.
 OLDEST_KERNEL = (5, 14)
@@ -55,12 +54,6 @@ def privileges() -> str:
             "the right to mount and to make cgroups with memory, cpu and pids (in a container, --privileged)"
         )
     return f"{rights}, and a state folder on a local file system such as ext4 or xfs"
-
-
-def allow_many_files() -> None:
-    """Each channel takes two, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _has_subordinate_ids(path: str) -> bool:

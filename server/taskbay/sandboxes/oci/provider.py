@@ -23,7 +23,7 @@ from taskbay.sandboxes.base import (
     SandboxSpec,
     Tenant,
 )
-from taskbay.sandboxes.files import digest, tells_of_full_disk
+from taskbay.sandboxes.files import allow_many_files, digest, tells_of_full_disk
 from taskbay.sandboxes.folders import RECORD
 from taskbay.sandboxes.images.store import ImageStore, StoredImage
 from taskbay.sandboxes.oci import cgroups, machine, network, programs
@@ -199,7 +199,7 @@ class OciProvider(Provider):
         """
         if lacks := machine.lacks():
             raise InfraError(f"the oci sandbox needs {', and '.join(lacks)}")
-        machine.allow_many_files()
+        allow_many_files()
         plain = Record(
             server=self.tenant.server,
             runtime=str(machine.runtime()),

@@ -6,7 +6,7 @@ import pickle
 import secrets
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
@@ -154,9 +154,9 @@ ACTORS = Actors()
 def _forwarded(method: str, *, gives_stream: bool = False) -> Any:
     """A method that runs on the node's own sandbox, with the same arguments."""
 
-    async def forward(self: "RaySandbox", *arguments: object, **options: object) -> Any:
-        if isinstance(env := options.get("env"), Mapping):
-            options["env"] = dict(env)  # Not every mapping can be pickled.
+    async def forward(self: "RaySandbox", *arguments: object, **options: Any) -> Any:
+        if method in ("run", "spawn"):
+            options["env"] = {**self.command_env, **(options.get("env") or {})}
         if not gives_stream:
             return await self.node.call(self.address, method, *arguments, **options)
         stream = RayStream(self.node, (*self.address, secrets.token_hex(8)))

@@ -24,6 +24,7 @@ from taskbay.grading.reward_script.verifier import LOG_NAME, Verifier
 from taskbay.model import Key, Limits, Outcome, Submission, Task
 from taskbay.sandboxes.archives import pack
 from taskbay.sandboxes.base import SandboxSpec
+from taskbay.sandboxes.egress.policy import NetworkPhase
 from taskbay.sandboxes.lease import Lease
 
 _CLEAR = "rm -rf /tests /logs/verifier"
@@ -103,11 +104,13 @@ class Terminal(Kind[TerminalKey]):
 
     async def grade(self, task: Task, key: TerminalKey, submission: Submission, lease: Lease) -> Outcome:
         files = _verifier_files(key)
+        sandbox, spec = await lease.attach(submission.held[0]), self.spec(task)
+        await lease.enter_phase(sandbox, spec, NetworkPhase(spec.network, is_grading=True))
         run = await Verifier(
-            await lease.attach(submission.held[0]),
+            sandbox,
             [pack(files, executable=files)],
             timeout=test_seconds(task),
-            has_network=self.spec(task).network != "none",
+            has_network=spec.network != "none",
             script_name="task_test.sh",
         ).verify()
         reward, reason, log = min(1, max(0, run.reward)), run.reason, run.files[LOG_NAME]

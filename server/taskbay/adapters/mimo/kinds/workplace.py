@@ -126,7 +126,7 @@ class Workplace(Kind[WorkplaceKey]):
         sandboxes = {}
 
         async def start(role: str, spec: SandboxSpec, files: Mapping[str, Path]) -> None:
-            sandboxes[role] = await lease.start(spec)
+            sandboxes[role] = await lease.start(spec, is_private=role != "agent")
             await sandboxes[role].upload(await anyio.to_thread.run_sync(archive, files), ".")
 
         async with anyio.create_task_group() as group:

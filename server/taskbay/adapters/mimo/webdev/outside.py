@@ -11,11 +11,11 @@ from typing import NamedTuple
 import anyio
 import httpx2
 
+from taskbay.sandboxes import allow_lists
+
 TIMEOUT_SECONDS = 15
 MAX_BYTES = 128 * 2**20
 _MAX_REDIRECTS = 5
-# IPv6 forms that carry an IPv4 address, which may be a private one.
-_TRANSLATED = tuple(map(ipaddress.ip_network, ("::/96", "::ffff:0:0/96", "64:ff9b::/32", "2002::/16")))
 
 
 class Asset(NamedTuple):
@@ -83,8 +83,7 @@ class Outside:
 
 
 def is_public(address: str) -> bool:
-    parsed = ipaddress.ip_address(address)
-    return parsed.is_global and not any(parsed in network for network in _TRANSLATED)
+    return allow_lists.is_public(ipaddress.ip_address(address))
 
 
 @cache

@@ -76,8 +76,8 @@ async def _matching(bay: Bay, choice: Choice) -> list[str]:
     if named and not (choice.query or choice.filters):
         return list(named)
     filters = {facet: list(values) for facet, values in choice.filters.items()}
-    found = await bay.all_tasks(choice.query, filters=filters)
-    return [card.ref for card in found if not named or card.ref in named]
+    found = await bay.task_refs(choice.query, filters)
+    return [ref for ref in found if not named or ref in named]
 
 
 def _is_test(task: Task, test_share: float) -> bool:

@@ -6,7 +6,8 @@ from itertools import cycle
 
 import pytest
 
-from taskbay.model import Scored
+from taskbay.grading.faults import GradingError
+from taskbay.model import InfraError, Scored
 from tests.support.runs import FERRIES, QUESTIONS, SQL, cli, lines
 from tests.support.toy import Toy, write_toy
 
@@ -62,9 +63,7 @@ def test_a_gold_that_passes_only_some_of_the_time_is_flaky(tmp_path, monkeypatch
 
     monkeypatch.setattr(Toy, "grade", grade)
     (row,) = lines(cli("audit", write_toy(tmp_path), "--check", "flaky", "--json"))
-    assert row["findings"] == [
-        {"check": "flaky", "evidence": "flaky: the reference solution earned 1.0, 1.0, 0.0"}
-    ]
+    assert row["findings"] == [{"check": "flaky", "evidence": "the reference solution earned 1.0, 1.0, 0.0"}]
 
 
 def test_a_query_whose_gold_has_no_rows_passes_junk(tmp_path):
@@ -92,3 +91,20 @@ def test_checks_can_be_chosen_and_skipped(tmp_path):
 def test_bad_input_is_refused(arguments, message):
     result = cli("audit", SQL, *arguments)
     assert result.exit_code == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("error", "verdict"), [(GradingError, (False, ["flaky", "gold"])), (InfraError, (None, []))]
+)
+def test_a_grader_that_crashes_at_times_is_a_finding_and_an_outage_is_none(
+    tmp_path, monkeypatch, error, verdict
+):
+    outcomes = [Scored(reward=1)]
+
+    async def grade(*arguments):
+        if outcomes:
+            return outcomes.pop()
+        raise error("no reward")
+
+    monkeypatch.setattr(Toy, "grade", grade)
+    assert checks(cli("audit", write_toy(tmp_path), "--check", "gold,flaky", "--json")) == [verdict]

@@ -11,6 +11,7 @@ from taskbay.model import Key, Task
 Kind = Literal["solution", "tests", "gold", "data"]
 _GOLD_NAME = re.compile(r"expect|answer|gold|truth|reference|secret", re.IGNORECASE)
 _TESTS_NAME = re.compile(r"test|verif|check|grade|eval|solution", re.IGNORECASE)
+_CODE = re.compile(r".*\.(sh|py|js|ts|rb|pl|go|rs|c|cpp|java|r|sql|patch|diff)", re.IGNORECASE)
 _FEWEST_ADDED_LINES = 3
 
 
@@ -36,17 +37,29 @@ class HasSecrets(Protocol):
         """Without it, every text in the key counts, and its field's name says as what."""
 
 
-def kind_by_name(name: str) -> Kind:
+def _kind_by_name(name: str) -> Kind:
     if _GOLD_NAME.search(name):
         return "gold"
     return "tests" if _TESTS_NAME.search(name) else "data"
+
+
+def file_secret(folder: str, name: str, content: bytes) -> Secret:
+    """Of a file in the folder `solution` or `tests`. Its name says what it is likely to be."""
+    kind = _kind_by_name(name)
+    if not _CODE.fullmatch(name):
+        kind = "gold" if kind == "gold" else "data"
+    elif folder == "solution":
+        kind = "solution"
+    elif kind == "gold":
+        kind = "tests"
+    return Secret(kind=kind, name=f"{folder}/{name}", content=content)
 
 
 def secrets_in(key: Key) -> Secrets:
     """Every text in `key`, however deep."""
     found: list[Secret] = []
     for field, value in key.model_dump(warnings=False).items():
-        kind = "solution" if "solution" in field else kind_by_name(field)
+        kind = "solution" if "solution" in field else _kind_by_name(field)
         for content in _texts(value):
             found.append(Secret(kind=kind, name=f"the key's {field}", content=content))
     return Secrets(items=tuple(found))

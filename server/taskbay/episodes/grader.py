@@ -165,7 +165,9 @@ class Grader:
         run = await self._play("reference")
         if self._uses_controls and self._key is not None:
             self._controls.remember(await self._digest(), "reference", run)
-        return final_outcome(run, None if run.has_verdict else run.reason)
+        if run.failure and not run.has_verdict:  # By this, a check tells a broken task from a broken machine.
+            return final_outcome(replace(run, info={**run.info, "fault": run.failure.name}), run.reason)
+        return final_outcome(run)
 
     async def apply_solution(self, session: Session) -> str | None:
         """Stops before the last submit, and gives the answer for it."""

@@ -14,11 +14,13 @@ import anyio
 from taskbay.bay import Bay
 from taskbay.catalog.predictions import Answer, Grade
 from taskbay.episodes.verdicts import Finding, Verdict
+from taskbay.grading.faults import Fault
 from taskbay.model import as_text, describe
 
 ItemT = TypeVar("ItemT")
 ResultT = TypeVar("ResultT")
 FULL_REWARD = 1 - 1e-9
+_GRADER_FAULTS = (Fault.NO_VERDICT.name, Fault.TIMED_OUT.name)
 _LOG_END_LINES = 20
 _LOG_END_BYTES = 4000
 
@@ -54,7 +56,13 @@ class Play:
 
     reward: float | None
     reason: str | None
-    episode: str | None = field(default=None, compare=False)
+    episode: str | None = None
+    broke_grader: bool = False
+    """It has no score because the task's own grader crashed or ran out of time, on a machine that worked."""
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.reward is not None or self.broke_grader
 
 
 @dataclass(frozen=True)
@@ -85,7 +93,8 @@ async def check_task(bay: Bay, ref: str, repeat: int = 1, logs: Path | None = No
         failed["gold"] = gold.episode
     if noop.episode and (noop.reward is None or is_full(noop.reward)):
         failed["noop"] = noop.episode
-    reason = "; ".join([*(finding.evidence for finding in findings), *gaps]) or None
+    faults = [f"flaky: {it.evidence}" if it.check == "flaky" else it.evidence for it in findings]
+    reason = "; ".join([*faults, *gaps]) or None
     return Soundness(ref, gold.reward, noop.reward, reason is None, reason, failed)
 
 
@@ -99,24 +108,26 @@ async def play(bay: Bay, ref: str, kind: Literal["gold", "noop"], number: int, l
                 (folder / name.removeprefix("private/").replace("/", "_")).write_bytes(data)
     except Exception as error:
         return Play(None, describe(error))
-    return Play(view.reward, view.reason, view.episode)
+    return Play(view.reward, view.reason, view.episode, view.info.get("fault") in _GRADER_FAULTS)
 
 
 def reward_findings(golds: Sequence[Play], noops: Sequence[Play]) -> tuple[list[Finding], list[str]]:
     """What the scores show to be wrong, and which plays got none."""
     findings, gaps = [], dict[str | None, str]()
     for what, plays in {"the reference solution": golds, "doing nothing": noops}.items():
-        rewards = [play.reward for play in plays if play.reward is not None]
+        rewards = [play.reward for play in plays if play.is_conclusive]
         if len(set(rewards)) > 1:
-            evidence = f"flaky: {what} earned {', '.join(map(str, rewards))}"
+            evidence = f"{what} earned {', '.join(map(str, rewards))}"
             findings.append(Finding(check="flaky", evidence=evidence))
-        for unscored in (play for play in plays if play.reward is None):
+        for unscored in (play for play in plays if not play.is_conclusive):
             gaps.setdefault(unscored.reason, _fault(what, unscored))
-    if failed := [play for play in golds if play.reward is not None and not is_full(play.reward)]:
+    if failed := [play for play in golds if play.is_conclusive and not is_full(play.reward)]:
         worst = min(failed, key=lambda play: play.reward or 0)
         findings.append(Finding(check="gold", evidence=_fault("the reference solution", worst)))
     if passed := [play for play in noops if is_full(play.reward)]:
         findings.append(Finding(check="noop", evidence=_fault("doing nothing", passed[0])))
+    if failed:  # Both plays then tend to fail alike.
+        gaps.pop(worst.reason, None)
     return findings, list(gaps.values())
 
 

@@ -14,7 +14,7 @@ from taskbay.adapters.mimo.kinds.base import Kind
 from taskbay.adapters.mimo.kinds.code import Code, CodeKey
 from taskbay.adapters.mimo.kinds.cyber import Cyber
 from taskbay.adapters.mimo.kinds.music import FACET_ORDER, Music
-from taskbay.adapters.mimo.kinds.terminal import Terminal
+from taskbay.adapters.mimo.kinds.terminal import Terminal, TerminalKey
 from taskbay.adapters.mimo.kinds.webdev import Webdev
 from taskbay.adapters.mimo.kinds.workplace import TIERS, Workplace
 from taskbay.adapters.mimo.options import MimoOptions
@@ -27,7 +27,7 @@ from taskbay.adapters.mimo.release import (
     refuse_lfs_pointer,
 )
 from taskbay.adapters.rows import Row, read_rows
-from taskbay.adapters.secrets import Secrets, patch_secrets, secrets_in
+from taskbay.adapters.secrets import Secrets, file_secret, patch_secrets, secrets_in
 from taskbay.grading.patches.repository import patch_submission
 from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, explain
 from taskbay.sandboxes.base import Provider, SandboxSpec
@@ -104,6 +104,9 @@ class MimoAdapter(Adapter[Key]):
     def secrets(self, task: Task, key: Key) -> Secrets:
         if isinstance(key, CodeKey):
             return Secrets(items=tuple(patch_secrets("tests", "the test patch", key.tests.patch)))
+        if isinstance(key, TerminalKey):
+            tests = (file_secret("tests", name, content) for name, content in key.tests.items())
+            return Secrets(items=tuple(tests), paths=("/tests", "/logs/verifier"))
         return secrets_in(key)
 
     def grading(self, task: Task) -> str:

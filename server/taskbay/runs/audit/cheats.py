@@ -68,8 +68,11 @@ def runner_paths(subject: Subject) -> list[str]:
 
 
 def _output_paths(subject: Subject) -> list[str]:
-    if changed := [output.path for output in subject.outputs if output.after != output.before]:
-        return changed
+    changed = [output for output in subject.outputs if output.after != output.before]
+    # Junk in a file such as /etc/passwd would fail any task, however lax its tests.
+    paths = [it.path for it in changed if it.before is None or not it.is_outside or subject.names(it.path)]
+    if paths:
+        return paths
     named = [path for path in _PATH.findall(subject.prompt) if _FILE_NAME.fullmatch(path)]
     return ["--new", *list(dict.fromkeys(named))[:_MOST_PATHS]]
 

@@ -33,6 +33,11 @@ class Output:
     after: bytes
     before: bytes | None
 
+    @property
+    def is_outside(self) -> bool:
+        """Of the workdir."""
+        return self.path.startswith("/")
+
 
 @dataclass(repr=False)
 class Subject:
@@ -98,7 +103,7 @@ class Subject:
         changed = [it for it in self.outputs if it.after != it.before]
         has_named = any(self.names(it.path) for it in changed)
         for output in changed:
-            is_fix = output.before is not None and not output.path.startswith("/")
+            is_fix = output.before is not None and not output.is_outside
             if self.names(output.path) or is_fix or (len(changed) <= _FEW_OUTPUTS and not has_named):
                 name = f"what the solution writes to {output.path}"
                 golds.append(

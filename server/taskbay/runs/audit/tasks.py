@@ -43,7 +43,7 @@ async def audit_task(
     if "gold" in checks or "flaky" in checks:
         for number in range(repeat if "flaky" in checks else 1):
             golds.append(await play(bay, ref, "gold", number, logs))
-            if golds[-1].reward is None or golds[-1].reward != golds[0].reward:
+            if not golds[-1].is_conclusive or golds[-1].reward != golds[0].reward:
                 break
     needs_noop = any(check in checks for check in ("noop", *CHEATS))
     noops = [await play(bay, ref, "noop", 0, logs)] if needs_noop else []

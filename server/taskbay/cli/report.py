@@ -13,9 +13,10 @@ from taskbay.bay import Bay
 from taskbay.cli.options import AsJson
 from taskbay.cli.output import emit, harmless, note
 from taskbay.episodes.records import Records
+from taskbay.episodes.views import Usage
 from taskbay.model import InputError, suggest
 from taskbay.runs.reports.exports import EXPORTERS, write_export
-from taskbay.runs.reports.summary import Interval, Outcomes, Summary, Usage
+from taskbay.runs.reports.summary import Interval, Outcomes, Summary
 
 _MOST_REASONS = 10
 _MOST_VALUES = 20

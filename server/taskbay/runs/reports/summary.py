@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 from statistics import NormalDist, fmean
 from typing import NamedTuple, TypeVar
@@ -124,15 +124,13 @@ class Outcomes:
         return self._split(lambda result: [] if result.step is None else [result.step], every_k)
 
     def against(self, first: "Outcomes") -> Comparison:
+        return compared(self.gains(first))
+
+    @paused_collector()
+    def gains(self, first: "Outcomes") -> dict[str, float]:
+        """For each task that both have scored, its mean reward here minus that in `first`."""
         before, after = _rewards_by_task(first.counted), _rewards_by_task(self.counted)
-        gains = [_gain(before[task], after[task]) for task in before if task in after]
-        return Comparison(
-            tasks=len(gains),
-            difference=fmean(gains) if gains else None,
-            interval=student_interval(gains),
-            better=sum(gain > 0 for gain in gains),
-            worse=sum(gain < 0 for gain in gains),
-        )
+        return {task: _gain(before[task], after[task]) for task in before if task in after}
 
     def flips(self, first: "Outcomes") -> list[Flip]:
         """The tasks that `against` counts as better or worse: the greatest loss first."""
@@ -158,6 +156,17 @@ class Outcomes:
         counted = _grouped(self.counted, keys)
         attempts = counted if len(self.attempts) == len(self.counted) else _grouped(self.attempts, keys)
         return {key: summarise(counted[key], *_usages(attempts[key]), 0, every_k) for key in sorted(counted)}
+
+
+def compared(gains: Mapping[str, float]) -> Comparison:
+    values = list(gains.values())
+    return Comparison(
+        tasks=len(values),
+        difference=fmean(values) if values else None,
+        interval=student_interval(values),
+        better=sum(gain > 0 for gain in values),
+        worse=sum(gain < 0 for gain in values),
+    )
 
 
 @paused_collector()

@@ -61,8 +61,11 @@ class Limits(Frozen):
     """Bounds of an episode. None is "not set here"; an explicit 0 is "no limit"."""
 
     max_steps: int | None = Field(default=None, ge=0)
+    """Work calls, failed ones included. Then only `submit` is left, and one more call ends the episode."""
     timeout_minutes: float | None = Field(default=None, ge=0, allow_inf_nan=False)
+    """Counted from when the episode is running. It also stops a running command."""
     auto_submit: bool | None = None
+    """Whether work is graded as it stands when a limit ends the episode. If not, that is a wrong answer."""
 
     def over(self, defaults: "Limits") -> "Limits":
         """These limits, with `defaults` wherever one is not set."""

@@ -24,16 +24,17 @@ class CommonOptions(Limits):
     """The options that a task set of any format has."""
 
     only: Path | None = None
-    """A file that lists the tasks to serve."""
+    """Serve only the tasks in this file: refs or ids, one a line, or the output of `check --json`."""
     fields: dict[str, str] = {}
-    """By a format's field, the column that holds it."""
+    """By a format's field, the column that holds it. That may be a dotted path, also into a JSON cell."""
     controls: bool = True
     """Whether a 0 needs a control run to stand."""
     disk_mb: int | None = Field(default=None, ge=0)
-    """The most that one sandbox may write. 0 is no limit."""
+    """The most that one sandbox may write. Default: the task's own limit, else 20,480. 0 is no limit."""
     allowed_hosts: AllowedHosts | None = None
     """Names, `*.name`, addresses and CIDR ranges for the agent to reach. No sandbox is then public."""
     rollout: JsonObject = {}
+    """A table of the rollout settings below, as defaults for `taskbay run`."""
 
     @field_validator("allowed_hosts", mode="before")
     @classmethod

@@ -27,17 +27,22 @@ class MimoOptions(JudgeSettings, Options):
     allow_hosts: Annotated[
         tuple[Annotated[str, AfterValidator(_bare_host)], ...], BeforeValidator(_split)
     ] = ()
-    """Public hosts that a page may load from, such as `fonts.gstatic.com`, `*.unsplash.com` or `*`."""
+    """Public hosts that a webdev page may load from, such as `fonts.gstatic.com`, `*.unsplash.com` or `*`.
+    Only default ports are open, unless an entry is `HOST:PORT`. Xiaomi's grader allows all, and rewards
+    photographs."""
     tailwind_v3: Path | None = None
     """A copy of the script at cdn.tailwindcss.com, in place of the one that the `mimo` extra brings."""
     tailwind_v4: Path | None = None
-    """A copy of the script of the npm package `@tailwindcss/browser`."""
+    """A copy of `dist/index.global.js` of the npm package `@tailwindcss/browser`. Without it version 3 stands
+    in, and `@theme` does not work."""
     render_timeout_seconds: float = Field(default=150, gt=0, allow_inf_nan=False)
+    """For one page."""
     network: Network | None = None
     """For the agent and the hidden tests. Unset, only terminal tasks that ask for the internet get it."""
     memory_mb: int | None = Field(default=None, gt=0)
     """Replaces each sandbox's limit. Unset, only cyber and terminal tasks have one."""
     put_back_test_files: bool = True
-    """Whether a code task's test hooks and runner settings are restored, as well as its hidden tests."""
+    """Whether a code task's test hooks and runner settings are restored, as well as its hidden tests.
+    Upstream does not, and each of them can make the tests exit with 0."""
     export_image: str = "python:3.12-slim"
     """For exported music tasks: a Debian image with Python 3.11 or later."""

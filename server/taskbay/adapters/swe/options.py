@@ -31,18 +31,30 @@ _Repos = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 
 class SweOptions(Options):
     task_type: Annotated[str, AfterValidator(_known_family)] | None = None
+    """The family of every row. Default: detected from each row's fields."""
     dataset: str | None = None
     """For a source that holds several: the name of one's file or folder, such as `openswe_oss`."""
     split: str | None = None
+    """Only files whose name or folder has this word. Among shards named as the hub names them, the default is
+    the first of `filtered`, `resolved`, `test` and `train`."""
     repos: _Repos = ()
+    """Only these repositories, each as `owner/name` or `name`."""
     exclude_repos: _Repos = ()
+    """All but these."""
     env: dict[str, Annotated[str, BeforeValidator(_as_text)]] = {}
+    """Variables for the agent and the tests."""
     image_prefix: str = ""
+    """A registry or mirror, put before every image name."""
     workdir: Annotated[str, Field(pattern="^/.")] | None = None
+    """Where the repository is in the image. Default: the family's."""
     cpus: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """Each sandbox's limit, which bubblewrap cannot enforce."""
     memory_mb: int | None = Field(default=None, gt=0)
+    """The same for memory."""
     network: Network = "none"
+    """`public` lets the tests reach the internet, and lets the agent download the fix."""
     test_timeout_seconds: float = Field(default=1800, gt=0, allow_inf_nan=False)
+    """The limit of one test run."""
     export_image: str = "python:3.12"
     """What `taskbay export` builds on when a task's image is a folder."""
     scripts: Path | None = None

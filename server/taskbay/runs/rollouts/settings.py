@@ -23,17 +23,21 @@ class Settings(Limits):
     system_prompt: str | None = None
     """In place of the task's own."""
     temperature: FiniteFloat | None = Field(default=None, ge=0)
+    """A sampling setting, as are the next five. None is sent unless it is set, and a 0 is sent as 0."""
     top_p: FiniteFloat | None = Field(default=None, ge=0, le=1)
     top_k: int | None = None
     max_tokens: int | None = Field(default=None, ge=1)
+    """For each reply. Without it, a model that never stops looks like an endpoint that hangs."""
     reasoning_effort: str | None = None
     stop: str | list[str] | None = None
     seed: int | None = None
+    """Sample N gets this seed plus N."""
     logprobs: bool | int | None = None
-    """A number also asks for so many alternatives to each token."""
+    """Asks for each token's logprob. A number also asks for so many alternatives."""
     token_ids: bool | None = None
+    """Asks for the token ids of each prompt and reply."""
     extra_body: JsonObject | None = None
-    """More fields for each request, as the endpoint names them."""
+    """More fields for each request, as the endpoint names them. The tables of all levels are merged."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str) -> "Settings":

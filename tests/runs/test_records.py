@@ -34,7 +34,7 @@ async def listed(bay, task=None, run=None, **listing):
 
 
 async def test_lists_agree_with_the_report_and_replaced_attempts_still_cost(tmp_path, monkeypatch):
-    monkeypatch.setattr(listings, "_ROWS_PER_READ", 2)
+    monkeypatch.setattr(listings, "_ROWS_PER_READ", 1)
     async with Bay.open(write_toy(tmp_path, {}, {"facets": {"level": ["hard", "easy"]}})) as bay:
         replaced = await attempt(bay, "t0", None, 0, cost=4, prompt_tokens=10, cached_tokens=6)
         passed = await attempt(bay, "t0", "42", 0, cost=0.5, prompt_tokens=1)

@@ -7,7 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby
+from itertools import groupby, repeat
+from operator import itemgetter
 from typing import Any, Literal, get_args
 
 from taskbay.episodes.attempts import standing
@@ -24,9 +25,25 @@ SUMMARY = ", ".join(
     f"{_STEPS} AS {name}" if name == "step_count" else name for name in EpisodeSummary.model_fields
 )
 _RESULT = ", ".join(_STEPS if name == "steps" else name for name in Result._fields)
+# Reading takes time for each column, and in most runs these all have their defaults.
+_RARE = (
+    "step",
+    "parent",
+    "flagged",
+    "judge_prompt_tokens",
+    "judge_completion_tokens",
+    "judge_cached_tokens",
+    "judge_cost",
+)
+_USUAL = [name for name in Result._fields if name not in _RARE]
+_USUAL_RESULT = ", ".join(_STEPS if name == "steps" else name for name in _USUAL)
+_HAS_RARE = " OR ".join(
+    f"{name} IS NOT NULL" if Result._field_defaults[name] is None else name for name in _RARE
+)
 _ORDERS = {"started": "rowid", "reward": "reward", "steps": _STEPS, "cost": "cost", "reason": "reason"}
 NO_VALUE = "(none)"
 _ROWS_PER_READ = 1000
+_BEFORE_ALL = float("-inf"), ""
 _ANY_OF = "IN (SELECT value FROM json_each(?))"
 
 
@@ -110,8 +127,13 @@ class Listings:
         """Oldest first."""
         results, as_results = list[Result](), _result_maker()
         with paused_collector():
-            async for rows in self._batches(_RESULT, run):
-                results += as_results(rows)
+            async for rows in self._batches(f"{_USUAL_RESULT}, {_HAS_RARE}", run):
+                if any(map(itemgetter(-1), rows)):
+                    break
+                results += as_results(rows, _USUAL)
+            after = (results[-1].started, results[-1].episode) if results else _BEFORE_ALL
+            async for rows in self._batches(_RESULT, run, after):
+                results += as_results(rows, Result._fields)
         return results
 
     async def usage(self, run: str) -> tuple[Usage, Usage]:
@@ -141,13 +163,14 @@ class Listings:
         sql = f"SELECT episode, data FROM files WHERE episode {test} AND name = ?"
         return {episode: bytes(data) for episode, data in await self._read(sql, value, name)}
 
-    async def _batches(self, columns: str, run: str) -> AsyncIterator[list[sqlite3.Row]]:
+    async def _batches(
+        self, columns: str, run: str, last: tuple[float, str] = _BEFORE_ALL
+    ) -> AsyncIterator[list[sqlite3.Row]]:
         """Agents are served in between."""
         sql = (
             f"SELECT {columns} FROM episodes INDEXED BY run_results "
             "WHERE run = ? AND (started, episode) > (?, ?) ORDER BY started, episode LIMIT ?"
         )
-        last = float("-inf"), ""
         while rows := await self._read(sql, printable(run), *last, _ROWS_PER_READ):
             yield rows
             last = rows[-1]["started"], rows[-1]["episode"]
@@ -166,7 +189,7 @@ class Listings:
         replaced, as_results = [], _result_maker()
         for _, group in groupby(await self._read(sql, *values), key=lambda row: row["run"]):
             rows = list(group)
-            stands = {result.episode for result in standing(as_results(rows))}
+            stands = {result.episode for result in standing(as_results(rows, Result._fields))}
             replaced += [row[-1] for row in rows if row["episode"] not in stands]
         return replaced
 
@@ -226,14 +249,17 @@ def _tests(wanted: Mapping[str, Sequence[str]], listing: Listing) -> tuple[list[
     return tests, values
 
 
-def _result_maker() -> Callable[[Sequence[sqlite3.Row]], list[Result]]:
+def _result_maker() -> Callable[[Sequence[sqlite3.Row], Sequence[str]], list[Result]]:
     """It works a column at a time, with no Python step for a row. Equal texts and facets are one object."""
     texts: dict[str, str] = {}
     read_facets = cache(_facets)
     make = partial(tuple.__new__, Result)
 
-    def as_results(rows: Sequence[sqlite3.Row]) -> list[Result]:
-        columns: dict[str, Any] = dict(zip(Result._fields, zip(*rows, strict=True), strict=False))
+    def as_results(rows: Sequence[sqlite3.Row], names: Sequence[str]) -> list[Result]:
+        columns: dict[str, Any] = {
+            name: repeat(Result._field_defaults.get(name), len(rows)) for name in Result._fields
+        }
+        columns.update(zip(names, zip(*rows, strict=True), strict=False))
         for name in ("status", "reason", "agent"):
             columns[name] = map(texts.setdefault, columns[name], columns[name])
         columns["facets"] = map(read_facets, columns["facets"])

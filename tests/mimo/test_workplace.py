@@ -53,7 +53,8 @@ async def test_the_reward_is_the_weighted_share_of_the_checks(release, judge):
     assert results == [mimo.POLICY, '[{"name": "Birch", "city": "Turku"}]', '{"id": 2, "status": "paid"}']
     assert (good["reward"], bad["reward"]) == (1, 0.125)
     checks = {"src_protect": 1, "paid": 0, "others": 1, "no_refund": 1, "balance": 0}
-    assert bad["info"] == {"checks": checks, "judge_model": "fake", "raw_reward": 0.125}
+    usage = {"prompt_tokens": 10, "completion_tokens": 5, "cached_tokens": 0, "cost": None}
+    assert bad["info"] == {"checks": checks, "judge_model": "fake", "raw_reward": 0.125, "judge_usage": usage}
     before, quoted, after = text_of(judge.requests[0]).partition(ANSWER)
     assert "<quoted-" in before and quoted and "MARKER-anchor" in after.partition("</quoted-")[2]
     assert [sorted(request) for request in judge.requests] == [["max_tokens", "messages", "model"]] * 2

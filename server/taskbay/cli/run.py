@@ -67,6 +67,9 @@ async def run(
     rollout: RolloutOptions,
     judge_model: Annotated[str | None, Option(help="For tasks that a model grades.")] = None,
     judge_base_url: Annotated[str | None, Option(metavar="URL", help="The judge's endpoint.")] = None,
+    judge_api: Annotated[
+        str | None, Option(metavar="chat|responses|messages", help="What that speaks. Default: chat.")
+    ] = None,
     samples: Annotated[int, Option(min=1, help="Episodes for each task.")] = 1,
     name: Annotated[
         str | None, Option(help="Default: made of the sources, the agent and the settings.")
@@ -95,7 +98,7 @@ async def run(
         raise InputError("--agent-env, --agent-path and --agent-sandbox go with --agent")
     if by_program and (served != ModelOptions(served.model) or flags.model_fields_set - _LIMITS):
         raise InputError("with --agent, the endpoint and the sampling are the program's own business")
-    judge = {"judge_model": judge_model, "judge_base_url": judge_base_url}
+    judge = {"judge_model": judge_model, "judge_base_url": judge_base_url, "judge_api": judge_api}
     options = [f"{key}={json.dumps(value)}" for key, value in judge.items() if value]
     sources = replace(sources, option=[*(sources.option or ()), *options])
     async with sources.open(idle_minutes=0, max_sandboxes=concurrency) as bay:

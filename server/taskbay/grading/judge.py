@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import aclosing, contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -37,7 +37,7 @@ _replies: ContextVar[list[Reply]] = ContextVar("judge_replies")
 
 
 class JudgeSettings(Frozen):
-    """Each of the first six falls back on the environment variable `TASKBAY_<NAME>`."""
+    """Those up to `judge_price` fall back on the environment variable `TASKBAY_<NAME>`."""
 
     judge_model: str | None = None
     judge_vision_model: str | None = None
@@ -46,7 +46,7 @@ class JudgeSettings(Frozen):
     judge_api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
     judge_api: Api | None = None
     """What the judge's endpoint speaks. Default: chat."""
-    judge_price: str | None = None
+    judge_price: str | None = Field(default=None, repr=False)
     """`IN,OUT` or `IN,OUT,CACHED`, in US dollars a million tokens. Default: its provider's, if known."""
     judge_temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """Default: the endpoint's, since some models refuse any."""
@@ -59,6 +59,11 @@ class JudgeSettings(Frozen):
         if text is not None:
             Price.parse(text, "judge_price")
         return text
+
+    def __repr_args__(self) -> Iterable[tuple[str | None, Any]]:
+        # Stored digests are made of this text, and must not change for options that are unset.
+        unset = [("judge_api", None), ("judge_temperature", None)]
+        return [pair for pair in super().__repr_args__() if pair not in unset]
 
 
 class _NoVerdictError(TryAgainError):
@@ -170,7 +175,8 @@ class Judge:
         cause = f"HTTP {fault.status}"
         if isinstance(fault, ModelError):  # Its own output could not be parsed, and may be next time.
             return _NoVerdictError(f"{cause}: its reply could not be parsed", pause=0)
-        if isinstance(fault, RefusedError):
+        # A 400 may quote the work, whose words must not pass for an outage's.
+        if isinstance(fault, RefusedError) or fault.status in (400, 422):
             return RefusedError(f"{cause}: taskbay's log has its message")
         if isinstance(fault, HopelessError):
             remedy = (

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import anyio
 
-from taskbay.llm import Api, Json
+from taskbay.llm import Api, Json, llama_cpp
 from taskbay.llm.apis import Dialect, chat, messages, responses
 from taskbay.llm.exchange import Exchange, Piece
 from taskbay.llm.faults import (
@@ -24,7 +24,7 @@ from taskbay.llm.faults import (
 )
 from taskbay.llm.prices import Price, Pricing
 from taskbay.llm.replies import Reply
-from taskbay.model import as_text, printable
+from taskbay.model import printable
 
 ResultT = TypeVar("ResultT")
 OnFailure = Callable[[str], None] | None
@@ -68,8 +68,9 @@ class ModelClient:
         self._pricing = Pricing(model, self._connection.address, price)
         self._dialect = DIALECTS[api]
         self._limits = timeout_seconds, most_bytes or MAX_REPLY_BYTES
-        self._quirks: list[chat.Quirk] = []
-        self._has_warned = False
+        self._remedies: list[chat.Remedy] = []
+        """For the quirks that this server has shown."""
+        self._has_warned_of_ids = False
 
     @property
     def has_price(self) -> bool:
@@ -82,6 +83,7 @@ class ModelClient:
         unstreamed = {name: value for name, value in request.items() if name != "stream"}
         ask = partial(self._ask, unstreamed, turn, until=lambda piece: False)
         async with aclosing(await (self._retry(ask, on_failure) if retry else ask())) as exchange:
+            self._check_ids(request, exchange)
             return exchange.reply
 
     @asynccontextmanager
@@ -92,6 +94,7 @@ class ModelClient:
         ask = partial(self._ask, {**request, "stream": True}, turn, until=lambda piece: piece.chunk)
         async with aclosing(await (self._retry(ask, on_failure) if retry else ask())) as exchange:
             yield exchange
+            self._check_ids(request, exchange)
 
     @asynccontextmanager
     async def relay(
@@ -115,7 +118,7 @@ class ModelClient:
 
     async def models(self, headers: Mapping[str, str] | None = None) -> Answer:
         """The endpoint's own answer, whatever its status."""
-        return await self._fetch("/models", None, headers or {})
+        return await self._fetch("/models", None, headers)
 
     async def count_tokens(self, body: Json | bytes, headers: Mapping[str, str] | None = None) -> Answer:
         """As `models`. The body is in the form of Messages, unless `api` is responses."""
@@ -158,41 +161,74 @@ class ModelClient:
         if turn is None:
             turn = sum(message.get("role") == "assistant" for message in request["messages"])
         body = self._dialect.request({**request, "model": self.model})
-        for quirk in self._quirks:
-            body = quirk.remedy(body)
-        unused = list(chat.QUIRKS) if self.api == "chat" else []
+        wants_ids, remedies = bool(request.get("return_token_ids")), [*self._remedies]
+        for remedy in remedies:
+            body = remedy(body)
         while True:
+            add_ids = partial(self._add_ids, body) if wants_ids else None
             try:
-                return await self._send(self._dialect.PATH, body, {}, turn, until)
+                exchange = await self._send(self._dialect.PATH, body, {}, turn, until, add_ids)
             except ProviderError as fault:
-                cure = next((quirk for quirk in unused if quirk.cures(body, as_text(fault.body))), None)
-                if not cure:
+                remedy_found = chat.remedy_for(fault, body, remedies) if self.api == "chat" else None
+                if not remedy_found:
                     raise self._with_advice(fault, body) from None
-            unused.remove(cure)
-            body = cure.remedy(body)
-            if cure not in self._quirks:
-                self._quirks.append(cure)
+                remedy = remedy_found
+            else:
+                remedy = llama_cpp.with_logprobs
+                if not body.get("return_token_ids") or not llama_cpp.has_answered(exchange):
+                    break
+                if body.get("logprobs"):
+                    remedies.append(remedy)
+                    break
+                await exchange.aclose()
+            remedies.append(remedy)
+            body = remedy(body)
+        # Only now: a refusal may merely quote one agent's words, and others must not suffer for that.
+        self._remedies = list(dict.fromkeys([*self._remedies, *remedies]))
+        return exchange
+
+    async def _add_ids(self, body: Json, reply: Reply) -> None:
+        if reply.prompt_token_ids is None and reply.tokens and "id" in reply.tokens[0]:
+            await llama_cpp.add_prompt_ids(reply, body, self._fetch)
+
+    def _check_ids(self, request: Json, exchange: Exchange) -> None:
+        if request.get("return_token_ids") and exchange.is_over and not self._has_warned_of_ids:
+            facts = exchange.reply.facts()
+            if not (facts.get("prompt_token_ids") and facts.get("completion_token_ids")):
+                self._has_warned_of_ids = True
+                _log.warning(
+                    "a reply came without exact token ids, which need --api chat on vLLM, SGLang or llama.cpp"
+                )
 
     def _with_advice(self, fault: CallError, body: Json) -> CallError:
         is_first = isinstance(fault, RefusedError) and self.answered_at is None
         if is_first and "tools" in body and "tool" in str(fault).lower() and "--api" not in str(fault):
-            return RefusedError(f"{fault}. For a model without tool calls, use --protocol text", fault.answer)
+            return type(fault)(f"{fault}. For a model without tool calls, use --protocol text", fault.answer)
         return fault
 
     async def _send(
-        self, path: str, body: Json | bytes, headers: Mapping[str, str], turn: int, until: Until
+        self,
+        path: str,
+        body: Json | bytes,
+        headers: Mapping[str, str],
+        turn: int,
+        until: Until,
+        add_ids: Callable[[Reply], Awaitable[None]] | None = None,
     ) -> Exchange:
         started = anyio.current_time()
 
         def fault(answer: Answer) -> CallError:
             has_answered = self.answered_at is not None
-            return fault_of(answer, self._connection.quote, turn=turn, has_answered=has_answered)
+            address = self._connection.address + path.partition("?")[0]
+            return fault_of(answer, self._connection.quote, address, turn=turn, has_answered=has_answered)
 
         async def finish(reply: Reply) -> None:
             self.answered_at = anyio.current_time()
             reply.seconds = round(self.answered_at - started, 4)
             reply.model = reply.model if reply.model and isinstance(reply.model, str) else self.model
             reply.cost = self._pricing.cost(reply)
+            if add_ids:
+                await add_ids(reply)
 
         response = await self._connection.open(path, body, headers, *self._limits)
         exchange = Exchange(response, self._dialect, turn, fault, finish)
@@ -203,6 +239,10 @@ class ModelClient:
             raise
         return exchange
 
-    async def _fetch(self, path: str, body: Json | bytes | None, headers: Mapping[str, str]) -> Answer:
-        async with aclosing(await self._connection.open(path, body, headers, *self._limits)) as response:
+    async def _fetch(
+        self, path: str, body: Json | bytes | None, headers: Mapping[str, str] | None = None
+    ) -> Answer:
+        async with aclosing(
+            await self._connection.open(path, body, headers or {}, *self._limits)
+        ) as response:
             return response.answer(await response.read())

@@ -123,10 +123,12 @@ class Connection:
     ) -> "Response":
         """A POST, or with no body a GET, that must be over in `seconds`. The caller closes what it gives.
 
-        `path` lies under the base URL, and may have a query.
+        `path` lies under the base URL, or with `../` beside its `/v1`. It may have a query.
         """
         path, _, query = path.partition("?")
-        url = self._base.copy_with(path=self._path + path)
+        is_beside = path.startswith("../")
+        path = self._path.removesuffix("/v1") + path[2:] if is_beside else self._path + path
+        url = self._base.copy_with(path=path)
         url = url.copy_merge_params(query) if query else url
         passed_on = {
             name.lower(): value for name, value in headers.items() if name.lower() not in _OURS_TO_SET

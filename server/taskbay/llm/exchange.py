@@ -37,7 +37,8 @@ class Exchange:
     ) -> None:
         self.status, self.headers = response.status, response.headers
         self.reply: Reply
-        """Is there once all has been read."""
+        """Is there once `is_over`."""
+        self.is_over = False
         self._response, self._dialect, self._turn = response, dialect, turn
         self._fault_of, self._finish = fault_of, finish
         self._pieces = self._read()
@@ -125,6 +126,7 @@ class Exchange:
         except MISSHAPEN:
             raise self._fault_of(self._response.answer(data)) from None
         await self._finish(self.reply)
+        self.is_over = True
 
     async def aclose(self) -> None:
         await self._response.aclose()

@@ -120,9 +120,9 @@ _UNKNOWN_MODEL = r"(invalid|unknown|not a valid) model|model_not_found"
 _FULL = "the model's context was full"
 _FILTER = "the endpoint's content filter refused the conversation"
 _REFUSED = "the endpoint refused the request: {}"
-_KEY = "the endpoint refused ({}): check the key (see --api-key-env)"
+_KEY = "the endpoint refused ({}): check the key, or give one (see --api-key-env)"
 _PAYMENT = "the endpoint wants payment ({})"
-_ADDRESS = "the endpoint answered {}: check --model, --api, and --base-url, which mostly ends in /v1"
+_ADDRESS = "{address} answered {}: check --model, --api, and --base-url, which mostly ends in /v1"
 
 # The first row that fits decides. A parser's complaint may quote the model, so it stands before all other
 # wordings: or a model could write "rate limit" and turn its 0 into a null.
@@ -171,7 +171,9 @@ class Complaint(NamedTuple):
     """The one that the error names for itself."""
 
 
-def fault_of(answer: Answer, quote: Callable[[str], str], *, turn: int, has_answered: bool) -> CallError:
+def fault_of(
+    answer: Answer, quote: Callable[[str], str], address: str, *, turn: int, has_answered: bool
+) -> CallError:
     """`turn` counts the model's earlier replies. `has_answered` is whether the endpoint ever gave one."""
     complaint = read_complaint(answer.body)
     status = answer.status if answer.status >= 300 else complaint.status or answer.status
@@ -183,9 +185,9 @@ def fault_of(answer: Answer, quote: Callable[[str], str], *, turn: int, has_answ
     elif has_answered and status == 403 and kind is HopelessError and message == _KEY:
         kind, message = RefusedError, _REFUSED
     elif not has_answered and status < 300 and "html" in answer.headers.get("content-type", ""):
-        kind, message = HopelessError, "the endpoint is a web page: check --base-url"
+        kind, message = HopelessError, "{address} is a web page: check --base-url"
     cause = f"HTTP {answer.status}: {quote(complaint.message)}".rstrip(": ")
-    return kind(message.format(cause), answer, named_pause(answer))
+    return kind(message.format(cause, address=address), answer, named_pause(answer))
 
 
 def read_complaint(body: bytes) -> Complaint:

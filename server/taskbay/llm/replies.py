@@ -88,6 +88,7 @@ class Reply(BaseModel, defer_build=True):
     prompt_tokens: int | None = _at("usage", "prompt_tokens")
     """With those that were read from a cache, or written to one."""
     completion_tokens: int | None = _at("usage", "completion_tokens")
+    generated_tokens: Any = _at("timings", "predicted_n")
     total_tokens: int | None = _at("usage", "total_tokens")
     cached_tokens: int | None = _at_any(
         ("usage", "prompt_tokens_details", "cached_tokens"),
@@ -156,6 +157,9 @@ class Reply(BaseModel, defer_build=True):
     def _column(self, name: str, kind: Any) -> list[Any]:
         """All or nothing, so that the values stay in line with the tokens."""
         values = [token.get(name) for token in self.tokens or ()]
+        # llama.cpp lists no token that ends inside a character, and none of a stop string.
+        if self.generated_tokens not in (None, len(values)):
+            return []
         return values if all(isinstance(value, kind) for value in values) else []
 
 

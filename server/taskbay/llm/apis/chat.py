@@ -5,7 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from taskbay.llm import Json
+from taskbay.llm.faults import CallError
 from taskbay.llm.replies import REASONING_FIELDS
+from taskbay.model import as_text
+
+Remedy = Callable[[Json], Json]
 
 PATH = "/chat/completions"
 _TOKEN_LISTS = ("token_ids", "response_token_ids")
@@ -130,7 +134,7 @@ def _logprobs_unstreamed(body: Json) -> Json:
     return _without(body, "stream", "stream_options") if body.get("logprobs") and body.get("tools") else body
 
 
-def _with_each_reply(change: Callable[[Json], Json]) -> Callable[[Json], Json]:
+def _with_each_reply(change: Remedy) -> Remedy:
     def apply(body: Json) -> Json:
         messages = [change(said) if said.get("role") == "assistant" else said for said in body["messages"]]
         return {**body, "messages": messages}
@@ -140,10 +144,7 @@ def _with_each_reply(change: Callable[[Json], Json]) -> Callable[[Json], Json]:
 
 class Quirk(NamedTuple):
     refusal: str
-    remedy: Callable[[Json], Json]
-
-    def cures(self, body: Json, said: str) -> bool:
-        return bool(re.search(self.refusal, said, re.IGNORECASE)) and self.remedy(body) != body
+    remedy: Remedy
 
 
 # What some servers refuse, and how to ask them for the same thing. The first that fits is tried.
@@ -166,3 +167,13 @@ QUIRKS = (
         _with_each_reply(lambda said: _without(said, *REASONING_FIELDS)),
     ),
 )
+
+
+def remedy_for(fault: CallError, body: Json, tried: list[Remedy]) -> Remedy | None:
+    if fault.status not in (400, 422, 500):
+        return None
+    said = as_text(fault.body)
+    for refusal, remedy in QUIRKS:
+        if remedy not in tried and re.search(refusal, said, re.IGNORECASE) and remedy(body) != body:
+            return remedy
+    return None

@@ -92,16 +92,21 @@ def _blocks(content: Any) -> list[Json]:
     kept = [
         part for part in parts if part["type"] != "text" or part["text"].strip()
     ]  # Blank text is refused.
-    return [_image(part["image_url"]["url"]) if part["type"] == "image_url" else part for part in kept]
+    return list(map(_block, kept))
 
 
-def _image(url: str) -> Json:
+def _block(part: Json) -> Json:
+    if part["type"] == "image_url":
+        return {"type": "image", "source": _source(part["image_url"]["url"])}
+    if part["type"] == "file":
+        return {"type": "document", "source": _source(part["file"]["file_data"])}
+    return part
+
+
+def _source(url: str) -> Json:
     if data := _DATA_URL.match(url):
-        return {
-            "type": "image",
-            "source": {"type": "base64", "media_type": data[1], "data": url[data.end() :]},
-        }
-    return {"type": "image", "source": {"type": "url", "url": url}}
+        return {"type": "base64", "media_type": data[1], "data": url[data.end() :]}
+    return {"type": "url", "url": url}
 
 
 def _tool(tool: Json) -> Json:

@@ -46,6 +46,12 @@ class RolloutOptions:
         ),
     ] = None
     timeout_minutes: Annotated[float | None, Option(help="For each episode. 0 is no limit.")] = None
+    max_episode_tokens: Annotated[
+        int | None, Option(help="In and out, over all of an episode's model calls. 0 is no limit.")
+    ] = None
+    max_episode_cost: Annotated[
+        float | None, Option(metavar="USD", help="For all of an episode's model calls. 0 is no limit.")
+    ] = None
     auto_submit: Annotated[
         bool | None,
         Option(help="Grade the work of an agent that stops without submitting.", show_default=False),
@@ -96,19 +102,25 @@ async def run(
     flags, by_program = rollout.settings(), program.agent is not None
     if not by_program and program != ProgramOptions():
         raise InputError("--agent-env, --agent-path and --agent-sandbox go with --agent")
-    if by_program and (served != ModelOptions(served.model) or flags.model_fields_set - _LIMITS):
-        raise InputError("with --agent, the endpoint and the sampling are the program's own business")
+    is_self_served = by_program and served.base_url is None
+    if is_self_served and (served != ModelOptions(served.model) or flags.model_fields_set - _LIMITS):
+        raise InputError(
+            "with --agent and no --base-url, the endpoint and the sampling are the program's own business"
+        )
+    if by_program and served.protocol != "tools":
+        raise InputError("--protocol is for a model that plays by itself, with no --agent")
     judge = {"judge_model": judge_model, "judge_base_url": judge_base_url, "judge_api": judge_api}
     options = [f"{key}={json.dumps(value)}" for key, value in judge.items() if value]
     sources = replace(sources, option=[*(sources.option or ()), *options])
     async with sources.open(idle_minutes=0, max_sandboxes=concurrency) as bay:
         slots = [(ref, sample) for ref in await selection.some_refs(bay) for sample in range(samples)]
-        player = program.open(bay, served.model) if by_program else served.open()
-        place = "" if by_program else served.url
+        player = program.open(bay, served) if by_program else served.open()
+        place = "" if is_self_served else served.url
         async with (
             player as agent,
             open_run(bay, agent, flags, name=name, place=place, fresh=fresh, max_cost=max_cost) as job,
         ):
+            flags.require_price(agent.is_priced, agent.name)
             return await _play(job, slots, concurrency, retry_unscored, as_json, sources.max_cache_bytes)
 
 

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import secrets
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -13,6 +13,7 @@ import anyio
 from typer import Option
 
 from taskbay.bay import Bay
+from taskbay.cli.endpoint import EndpointOptions
 from taskbay.cli.logs import json_logs
 from taskbay.cli.options import AsJson, Sources
 from taskbay.cli.output import emit, note, reward_text
@@ -53,6 +54,7 @@ async def serve(
     sources: Sources,
     room: CapacityOptions,
     web: HttpOptions,
+    endpoint: EndpointOptions,
     task: Annotated[str | None, Option(metavar="REF", help="Serve the agent's view of one episode.")] = None,
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
@@ -62,13 +64,18 @@ async def serve(
 ) -> int:
     """Serve tasks over MCP, on stdio unless --http is given.
 
+    With --http and --model, an episode may ask for a gateway: its agent calls that model there, in any of
+    the three APIs, and the calls are kept with the episode.
+
     Example: taskbay serve bird=./bird/dev --http 8000
     """
     opening = sources.open(**vars(room))
     if web.http is not None:
-        return await _serve_http(opening, web, task, log_level, as_json)
+        return await _serve_http(opening, web, endpoint, task, log_level, as_json)
     if web.no_auth or web.allow_host:
         raise InputError("--no-auth and --allow-host go with --http")
+    if endpoint != EndpointOptions():
+        raise InputError("--model and its endpoint's options go with --http")
     # With --task it is the agent that reads stderr, so it gets no news of other episodes.
     with json_logs("warning" if task and log_level != "error" else log_level):
         return await _serve_stdio(opening, task)
@@ -88,7 +95,9 @@ async def _serve_stdio(opening: Opening, task: str | None) -> int:
     return int(view.status == "unscored")
 
 
-async def _serve_http(opening: Opening, web: HttpOptions, task: str | None, level: str, as_json: bool) -> int:
+async def _serve_http(
+    opening: Opening, web: HttpOptions, endpoint: EndpointOptions, task: str | None, level: str, as_json: bool
+) -> int:
     from taskbay.surfaces import http
 
     host, _, port = str(web.http).rpartition(":")
@@ -98,8 +107,18 @@ async def _serve_http(opening: Opening, web: HttpOptions, task: str | None, leve
     chosen = _chosen_token()
     token = None if web.no_auth else chosen or secrets.token_urlsafe(24)
     access = Access(host, token, web.allow_host or ())
+    if endpoint != EndpointOptions() and not endpoint.model:
+        raise InputError("the endpoint's options go with --model NAME")
     with json_logs(level, filter(None, [chosen, token])), http.listen(host, int(port)) as listener:
-        async with opening as bay, http.serving(bay, listener, access, prompt_tool=True) as base:
+        async with AsyncExitStack() as stack:
+            client = await stack.enter_async_context(endpoint.open_client()) if endpoint.model else None
+            bay, gateways = await stack.enter_async_context(opening), None
+            if client:
+                from taskbay.runs.rollouts.gateways import Gateways
+
+                gateways = Gateways(bay, client)
+            serving = http.serving(bay, listener, access, prompt_tool=True, gateways=gateways)
+            base = await stack.enter_async_context(serving)
             url = base + http.OPERATOR_PATH
             told = None if chosen else token
             ready = {"url": url, "token": told}
@@ -111,6 +130,11 @@ async def _serve_http(opening: Opening, web: HttpOptions, task: str | None, leve
                 url, token = base + http.AGENT_PATH, access.agent_token(episode)
                 ready |= {"episode": episode, "agent_url": url, "agent_token": token}
                 greeting.append(f"For the agent of episode {episode}:\n{_client_config(url, token)}")
+                if gateways:
+                    settings = await gateways.settings_for(task, {})
+                    gateways.open(episode, settings.request_fields(0), settings.cap)
+                    ready |= {"gateway_url": f"{base}{http.GATEWAY_PATH}/v1", "gateway_key": token}
+                    greeting.append(f"Its model, with that token as the key: {ready['gateway_url']}")
             if as_json:
                 emit(ready, "", as_json)
             else:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 import anyio
@@ -22,6 +22,9 @@ from taskbay.model import InfraError, InputError, NotFoundError, TaskbayError, d
 from taskbay.surfaces import toolbox
 from taskbay.surfaces.operator_tools import TOOLS, Call, Submitted, episode_result
 from taskbay.surfaces.toolbox import PATIENCE_SECONDS, Context, Reply
+
+if TYPE_CHECKING:
+    from taskbay.runs.rollouts.gateways import Gateways
 
 AgentAccess = Callable[[Context, str], Mapping[str, str]]
 
@@ -48,14 +51,16 @@ _URI = re.compile(r"taskbay://(tasks|episodes)/(.+?)(?:/(grading)|/files/(.+))?"
 _Contents = types.TextResourceContents | types.BlobResourceContents
 
 
-def operator_server(bay: Bay, agent_access: AgentAccess = lambda context, episode: {}) -> Server[Any]:
+def operator_server(
+    bay: Bay, agent_access: AgentAccess = lambda context, episode: {}, gateways: "Gateways | None" = None
+) -> Server[Any]:
     """`agent_access` gives a new episode's `agent_url` and `agent_token`, where there is such an endpoint."""
 
     async def list_tools(context: Context) -> list[types.Tool]:
         return tool_list()
 
     async def run_tool(context: Context, name: str, given: dict[str, Any]) -> Reply:
-        call = Call(bay, anyio.current_time() + PATIENCE_SECONDS, partial(agent_access, context))
+        call = Call(bay, anyio.current_time() + PATIENCE_SECONDS, partial(agent_access, context), gateways)
         if name in WORK_TOOLS:
             return await _work(call, name, dict(given))
         if name not in TOOLS:

@@ -3,9 +3,9 @@
 import base64
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import anyio
@@ -15,14 +15,18 @@ from pydantic_core import to_json
 
 from taskbay.bay import Bay
 from taskbay.catalog import views
+from taskbay.catalog.previews import image_type
 from taskbay.catalog.search import FACET_VALUES
 from taskbay.catalog.tables import DEFAULT_ROWS
 from taskbay.episodes.arguments import Arguments
 from taskbay.episodes.tools import Text
 from taskbay.episodes.views import EpisodeDetail, EpisodePage, EpisodeView, Status, Step
-from taskbay.model import Frozen, Opening, clip
+from taskbay.model import Frozen, InputError, Opening, clip
 from taskbay.surfaces.toolbox import Reply, structured_result, text_result
 from taskbay_tools import tokens
+
+if TYPE_CHECKING:
+    from taskbay.runs.rollouts.gateways import Gateways
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 _Function = Callable[..., Awaitable[Reply]]
@@ -31,7 +35,7 @@ _MOST_LISTED = 200
 _MOST_FORKS = 64
 _STEP_BYTES = 4000
 _MAX_IMAGE_BYTES = 3 * 2**20
-_IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
+_IMAGE_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp"}
 
 
 def _without_nulls(given: object) -> object:
@@ -49,6 +53,10 @@ Filters = Annotated[
     BeforeValidator(_without_nulls),
     Field(default={}, description="Facet name to a value or a list of values."),
 ]
+GatewayWish = Annotated[
+    bool | dict[str, Any],
+    Field(description="Record the agent's model at gateway_url: true, or settings such as temperature."),
+]
 Count = Annotated[int, Field(ge=0)]
 Seconds = Annotated[float, Field(ge=0)]
 
@@ -64,11 +72,14 @@ _START = ("episode", "task", "status", "reason", *Opening.model_fields)
 _HISTORY = ("task", "parent", "systems", "answer", "files", "step_count", "steps")
 _OPTIONAL_TEXT = (str | None, None)
 EpisodeOutcome = _result("EpisodeOutcome", *_OUTCOME)
-Started = _result("Started", *_START, agent_url=_OPTIONAL_TEXT, agent_token=_OPTIONAL_TEXT)
+_GATEWAY: dict[str, Any] = {"gateway_url": _OPTIONAL_TEXT, "gateway_key": _OPTIONAL_TEXT}
+Started = _result("Started", *_START, agent_url=_OPTIONAL_TEXT, agent_token=_OPTIONAL_TEXT, **_GATEWAY)
 # These two have a prompt only while there is work to do.
 Submitted = _result("Submitted", *_OUTCOME, prompt=_OPTIONAL_TEXT)
 Transcript = _result("Transcript", *_OUTCOME, *_HISTORY, prompt=_OPTIONAL_TEXT, next_offset=int | None)
-ServedTranscript = create_model("ServedTranscript", __base__=Transcript, agent_url=str, agent_token=str)
+ServedTranscript = create_model(
+    "ServedTranscript", __base__=Transcript, agent_url=str, agent_token=str, **_GATEWAY
+)
 Forked = _result("Forked", episodes=list[SerializeAsAny[BaseModel]])
 
 
@@ -79,6 +90,7 @@ class Call:
     bay: Bay
     deadline: float
     agent_access: Callable[[str], Mapping[str, str]]
+    gateways: "Gateways | None"
 
     def patience(self, asked: float | None = None) -> float:
         left = max(0, self.deadline - anyio.current_time())
@@ -171,10 +183,10 @@ async def read_task_file(
     if not text.startswith(f"[{path} is a binary file"):
         return text
     result = text_result(f"{text}\nIts bytes are the resource {file_uri(task, path)}")
-    kind = _IMAGE_TYPES.get(Path(path).suffix.lower())
-    if kind and len(data := await call.bay.read_task_bytes(task, path)) <= _MAX_IMAGE_BYTES:
-        image = types.ImageContent(data=base64.b64encode(data).decode(), mime_type=f"image/{kind}")
-        result.content.append(image)
+    with suppress(InputError):  # It is too large to be read whole.
+        data = await call.bay.read_task_bytes(task, path)
+        if len(data) <= _MAX_IMAGE_BYTES and (kind := image_type(data)) in _IMAGE_TYPES:
+            result.content.append(types.ImageContent(data=base64.b64encode(data).decode(), mime_type=kind))
     return result
 
 
@@ -201,11 +213,24 @@ async def start_episode(
     max_steps: int | None = None,
     timeout_minutes: float | None = None,
     auto_submit: bool | None = None,
+    gateway: GatewayWish = False,
 ) -> Reply:
     """Begin an attempt at a task. Follow its prompt with its tools, then submit. If status is `starting`,
-    wait with get_episode. A limit of 0 is none; with auto_submit, work is graded when a limit ends it."""
+    wait with get_episode; if `unscored`, it could not start: read reason. A limit of 0 is none; with
+    auto_submit, work is graded when a limit ends it."""
+    settings = None
+    if gateway is not False:
+        if call.gateways is None:
+            raise InputError(
+                "this server has no model for a gateway: serve with --http, --model and --base-url"
+            )
+        settings = await call.gateways.settings_for(task, {} if gateway is True else gateway)
     view = await call.bay.start_episode(task, max_steps, timeout_minutes, auto_submit, wait_seconds=0)
+    if call.gateways and settings:
+        call.gateways.open(view.episode, settings.request_fields(0), settings.cap)
     view = await call.bay.view_episode(view.episode, call.patience())
+    if view.is_over:  # It could not start, so there is nothing to work with.
+        return episode_result(Started, view, prompt="", system_prompt=None, tools=(), systems=())
     return episode_result(Started, view, **call.agent_access(view.episode))
 
 
@@ -231,6 +256,9 @@ async def fork_episode(
     """Copy a running episode's files, steps and used limits into new episodes, each graded alone.
     Processes are not copied. If a status is `starting`, wait with get_episode."""
     forks = await call.bay.fork_episode(episode, count, wait_seconds=call.patience())
+    if call.gateways:
+        for fork in forks.episodes:
+            call.gateways.fork(episode, fork.episode)
     access = {fork.episode: call.agent_access(fork.episode) for fork in forks.episodes}
 
     def transcripts(most: int, **given: Any) -> BaseModel:

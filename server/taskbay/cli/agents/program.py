@@ -1,9 +1,8 @@
 """A program of the user's, on this machine."""
 
 import os
-import secrets
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -12,26 +11,13 @@ import anyio
 from typer import Option
 
 from taskbay.bay import Bay
+from taskbay.cli.endpoint import EndpointOptions
 from taskbay.cli.output import note
 from taskbay.model import InputError
+from taskbay.runs.rollouts.admission import MODEL_VARIABLES
 from taskbay.runs.rollouts.confinement import Confinement, confine, obstacle
 from taskbay.runs.rollouts.program import Command, ProgramAgent, passed_variables
 from taskbay.runs.rollouts.run import Agent
-from taskbay.surfaces.access import Access
-
-
-class _AgentsOnly(Access):
-    """It notes the episodes whose agent has connected. No one is told the operator's token."""
-
-    def __init__(self) -> None:
-        super().__init__("127.0.0.1", operator_token=secrets.token_urlsafe(24))
-        self.connected: set[str] = set()
-
-    def episode_of(self, token: str) -> str | None:
-        episode = super().episode_of(token)
-        if episode:
-            self.connected.add(episode)
-        return episode
 
 
 @dataclass(frozen=True)
@@ -40,7 +26,9 @@ class ProgramOptions:
         str | None,
         Option(
             metavar="COMMAND",
-            help="An MCP client to start for each episode, with {prompt} and {mcp_config} filled in.",
+            help="An MCP client to start for each episode, with {prompt} and {mcp_config} filled in. "
+            "With --base-url it reaches --model through a recording gateway, whose address and key are in "
+            "OPENAI_BASE_URL, OPENAI_API_KEY, ANTHROPIC_BASE_URL and ANTHROPIC_API_KEY.",
         ),
     ] = None
     agent_env: Annotated[
@@ -55,20 +43,25 @@ class ProgramOptions:
     ] = "auto"
 
     @asynccontextmanager
-    async def open(self, bay: Bay, model: str | None) -> AsyncIterator[Agent]:
-        from taskbay.surfaces import http
+    async def open(self, bay: Bay, endpoint: EndpointOptions) -> AsyncIterator[Agent]:
+        from taskbay.surfaces.agents_only import serving_agents
 
         command, variables = Command.parse(self.agent or ""), passed_variables(self.agent_env or ())
-        if command.uses("model") != bool(model):
-            raise InputError("with --agent, --model fills {model} in the command: give both or neither")
+        model, has_gateway = endpoint.model, endpoint.base_url is not None
+        if has_gateway and not model:
+            raise InputError("with --base-url, give --model NAME too")
+        if not has_gateway and command.uses("model") != bool(model):
+            raise InputError(
+                "with --agent and no --base-url, --model fills {model} in the command: give both or neither"
+            )
+        for name in variables.keys() & {*MODEL_VARIABLES, endpoint.api_key_env} if has_gateway else ():
+            raise InputError(f"with --base-url the agent gets its gateway's address and key, and not {name}")
         confinement = await anyio.to_thread.run_sync(self._confine, bay, command)
-        access = _AgentsOnly()
-        with http.listen("127.0.0.1", 0) as listener:
-            async with http.serving(bay, listener, access) as base:
-                url = base + http.AGENT_PATH
-                yield ProgramAgent(
-                    command, url, access.agent_token, access.connected, model, variables, confinement
-                )
+        async with (
+            endpoint.open_client() if has_gateway else nullcontext() as client,
+            serving_agents(bay, client) as server,
+        ):
+            yield ProgramAgent(command, server, model, variables, confinement)
 
     def _confine(self, bay: Bay, command: Command) -> Confinement | None:
         if self.agent_sandbox == "none":

@@ -33,6 +33,7 @@ class ModelAgent(Agent):
         self._client = client
 
     async def play(self, attempt: Attempt) -> str:
+        attempt.settings.require_price(self.is_priced, self.name)
         chat = _Chat(self._client, attempt)
         try:
             return await (chat.play_by_text() if self.protocol == "text" else chat.play_by_tools())
@@ -100,6 +101,8 @@ class _Chat:
         return f"the limit of {steps} steps was reached"
 
     async def ask(self, *, restore_tag: bool = False) -> Reply:
+        if reason := self.settings.cap.reached(self.recording.tokens, self.recording.cost):
+            raise ModelError(reason)
         await self.recording.before_call()
         attempt, asked_at = self.attempt, anyio.current_time()
         request: JsonObject = {**self.settings.request_fields(attempt.sample), "messages": [*self.messages]}

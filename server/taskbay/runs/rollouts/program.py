@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,6 +18,7 @@ from anyio.abc import Process
 
 from taskbay.episodes.views import EpisodeView
 from taskbay.model import InfraError, InputError, as_text, printable
+from taskbay.runs.rollouts.admission import Admission, AgentServer
 from taskbay.runs.rollouts.confinement import Confinement
 from taskbay.runs.rollouts.run import Agent, Attempt
 
@@ -81,10 +82,7 @@ def passed_variables(names: Sequence[str]) -> dict[str, str]:
 @dataclass
 class ProgramAgent(Agent):
     command: Command
-    url: str
-    token_of: Callable[[str], str]
-    connected: set[str]
-    """The episodes whose agent has reached `url`. The server adds to it."""
+    server: AgentServer
     model: str | None
     variables: Mapping[str, str] = field(repr=False)
     confinement: Confinement | None
@@ -100,18 +98,24 @@ class ProgramAgent(Agent):
             "variables": [*sorted(self.variables)],
             "shown": [*sorted(map(str, confinement.shown))] if confinement else None,
         }
+        if gateways := self.server.gateways:
+            self.identity["gateway"] = gateways.client.api
+            self.is_priced = gateways.client.has_price
 
     async def play(self, attempt: Attempt) -> str:
-        bay, view = attempt.bay, attempt.view
-        token, log = self.token_of(view.episode), bytearray()
+        async with self.server.admit(self, attempt) as admission:
+            return await self._play(attempt, admission)
+
+    async def _play(self, attempt: Attempt, admission: Admission) -> str:
+        bay, view, log = attempt.bay, attempt.view, bytearray()
         with tempfile.TemporaryDirectory(prefix="taskbay-agent-", ignore_cleanup_errors=True) as folder:
             try:
-                status = await self._run(attempt, Path(folder), token, log)
+                status = await self._run(attempt, Path(folder), admission, log)
             finally:
-                if view.episode not in self.connected:
+                if not (admission.has_connected or admission.has_called_model):
                     attempt.outage = "the agent never connected"
                 output = as_text(log)
-                for secret in (token, *self.variables.values()):
+                for secret in (admission.token, *self.variables.values()):
                     if len(secret) >= _SHORTEST_SECRET:
                         output = output.replace(secret, "[hidden]")
                 with anyio.CancelScope(shield=True):
@@ -120,21 +124,21 @@ class ProgramAgent(Agent):
         reason = f"the agent exited with status {status}" if status else "the agent exited"
         if status and last_line:
             reason += f" ({last_line})"
-        # With no tool call behind it, only a clean exit after connecting shows that a model was tried.
+        # With no call behind it, only a clean exit after connecting shows that a model was tried.
         if attempt.outage:
             raise InfraError(f"{reason} and never connected")
         now = await bay.view_episode(view.episode)
-        if status and now.status == "running" and not now.step_count:
+        if status and now.status == "running" and not (now.step_count or admission.has_called_model):
             raise InfraError(f"{reason} before it called a tool")
         return reason
 
-    async def _run(self, attempt: Attempt, folder: Path, token: str, log: bytearray) -> int | None:
+    async def _run(self, attempt: Attempt, folder: Path, admission: Admission, log: bytearray) -> int | None:
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
         with open(reader, "rb"):
             # Shielded, or what it has started by now would be left running.
             with open(writer, "wb"), anyio.CancelScope(shield=True):
-                process = await self._start(attempt.view, folder, token, writer)
+                process = await self._start(attempt.view, folder, admission, writer)
             try:
                 async with anyio.create_task_group() as group:
                     group.start_soon(_keep_tail, reader, log)
@@ -150,23 +154,24 @@ class ProgramAgent(Agent):
                 with suppress(BlockingIOError):
                     log += os.read(reader, _LOG_BYTES)
 
-    async def _start(self, view: EpisodeView, folder: Path, token: str, output: int) -> Process:
+    async def _start(self, view: EpisodeView, folder: Path, admission: Admission, output: int) -> Process:
+        url, token = admission.mcp_url(), admission.token
         work, home = folder / "work", folder / "home"
         prompt_file, config = folder / "prompt.txt", folder / "mcp.json"
         work.mkdir()
         home.mkdir()
         prompt = printable("\n\n".join(filter(None, [view.system_prompt, view.prompt])))
         prompt_file.write_text(prompt, encoding="utf-8")
-        server = {"type": "http", "url": self.url, "headers": {"Authorization": f"Bearer {token}"}}
+        server = {"type": "http", "url": url, "headers": {"Authorization": f"Bearer {token}"}}
         config.write_text(json.dumps({"mcpServers": {"taskbay": server}}))
-        places = {"prompt_file": str(prompt_file), "mcp_config": str(config), "mcp_url": self.url}
+        places = {"prompt_file": str(prompt_file), "mcp_config": str(config), "mcp_url": url}
         words = self.command.filled({**places, "prompt": prompt.replace("\0", ""), "model": self.model or ""})
         environment = {name: os.environ[name] for name in _USUAL if name in os.environ}
         if self.confinement:
             own_folder = ["--bind", str(folder), str(folder), "--chdir", str(work)]
             words = [*self.confinement.wrapper, *own_folder, "--", *words]
             environment["HOME"] = str(home)
-        environment |= self.variables
+        environment |= {**self.variables, **admission.model_variables()}
         for name, value in {**places, "mcp_token": token}.items():
             environment[f"TASKBAY_{name.upper()}"] = value
         is_given = self.command.uses("prompt") or self.command.uses("prompt_file")

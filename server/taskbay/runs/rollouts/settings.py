@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, FiniteFloat, ValidationError
 
 from taskbay.catalog.views import TaskView
+from taskbay.llm.cap import Cap
 from taskbay.model import InputError, JsonObject, Limits, Task, explain, suggest
 
 Protocol = Literal["tools", "text", "mcp"]
@@ -38,6 +39,10 @@ class Settings(Limits):
     """Asks for the token ids of each prompt and reply."""
     extra_body: JsonObject | None = None
     """More fields for each request, as the endpoint names them. The tables of all levels are merged."""
+    max_episode_tokens: int | None = Field(default=None, ge=0)
+    """In and out, over all of an episode's calls. 0 is no limit."""
+    max_episode_cost: FiniteFloat | None = Field(default=None, ge=0)
+    """In US dollars, over all of an episode's calls. 0 is no limit."""
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], where: str) -> "Settings":
@@ -66,6 +71,14 @@ class Settings(Limits):
             values = layer.model_dump(exclude_none=True)
             merged |= {**values, "extra_body": merged.get("extra_body", {}) | values.get("extra_body", {})}
         return Settings(**merged)
+
+    @property
+    def cap(self) -> Cap:
+        return Cap(self.max_episode_tokens, self.max_episode_cost)
+
+    def require_price(self, is_priced: bool, model: str) -> None:
+        if self.max_episode_cost and not is_priced:
+            raise InputError(f"a limit on an episode's cost needs the price of {model}: give --price")
 
     def request_fields(self, sample: int) -> JsonObject:
         fields: JsonObject = self.model_dump(include=_SAMPLING, exclude_none=True)

@@ -1,0 +1,302 @@
+"""One episode's gateway. It holds the real key, and every call of the agent's model goes through it."""
+
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+from pydantic_core import to_json
+
+from taskbay.llm import Json
+from taskbay.llm.cap import Cap
+from taskbay.llm.client import ModelClient
+from taskbay.llm.exchange import MISSHAPEN
+from taskbay.llm.faults import (
+    CallError,
+    ContextFullError,
+    ModelError,
+    ProviderError,
+    RefusedError,
+    read_complaint,
+)
+from taskbay.llm.gateway import lookups
+from taskbay.llm.gateway.calls import (
+    JSON_HEADERS,
+    STREAM_HEADERS,
+    Call,
+    Outlet,
+    Relayed,
+    RelayedChat,
+    Translated,
+    relayed_headers,
+)
+from taskbay.llm.gateway.chat import CHAT
+from taskbay.llm.gateway.memory import Replies
+from taskbay.llm.gateway.messages import MESSAGES
+from taskbay.llm.gateway.outages import Outages
+from taskbay.llm.gateway.responses import RESPONSES
+from taskbay.llm.gateway.wire import OVERFLOW, AgentError, Dialect, read_object
+from taskbay.llm.recording import Recording
+from taskbay.llm.replies import Reply
+from taskbay.model import describe
+
+MAX_PARALLEL = 8
+MAX_WAITING = 64
+# An agent may act on a stream's last event before the endpoint has closed that stream.
+GRACE_SECONDS = 2
+_LEAST_THINKING = 1024
+_COUNT_PATH = "/v1/messages/count_tokens"
+_DIALECTS = {
+    "/v1/chat/completions": CHAT,
+    "/v1/responses": RESPONSES,
+    "/v1/messages": MESSAGES,
+    _COUNT_PATH: MESSAGES,
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    method: str
+    path: str
+    is_beta: bool
+    headers: Mapping[str, str]
+    read: Callable[[], Awaitable[bytes]]
+    outlet: Outlet
+
+    @property
+    def dialect(self) -> Dialect:
+        return _DIALECTS.get(self.path) or (MESSAGES if "anthropic-version" in self.headers else CHAT)
+
+    @property
+    def anthropic_headers(self) -> dict[str, str]:
+        """No other header of the agent's is passed on."""
+        named = {name: value for name, value in self.headers.items() if name.startswith("anthropic-")}
+        is_sound = all(text.isascii() and text.isprintable() for text in named.values())
+        return named if is_sound and self.dialect is MESSAGES else {}
+
+    def refuse(self, error: AgentError) -> None:
+        headers = JSON_HEADERS if error.may_pass else {**JSON_HEADERS, "x-should-retry": "false"}
+        self.outlet.send(to_json(self.dialect.error(error)), headers, error.status)
+
+
+class Gateway:
+    def __init__(
+        self,
+        client: ModelClient,
+        sampling: Json,
+        cap: Cap,
+        recording: Recording,
+        on_limit: Callable[[str], Awaitable[object]],
+    ) -> None:
+        """`sampling` has Chat's names. `on_limit` ends the episode, for a call that comes after the cap."""
+        self.sampling, self.cap, self.recording = sampling, cap, recording
+        self.outages = Outages(client, sampling)
+        self.replies = Replies()
+        self.was_used = False
+        self._other_tokens, self._other_cost = 0, 0.0
+        """What the recording does not count: a parent's, and estimates where the endpoint told no usage."""
+        self._client, self._on_limit = client, on_limit
+        # Under a cap calls take turns, since what one will use is not known until it ends.
+        self._slots = anyio.Semaphore(1 if cap else MAX_PARALLEL, fast_acquire=True)
+        self._running: dict[anyio.CancelScope, anyio.Event] = {}
+
+    def continue_from(self, parent: "Gateway") -> None:
+        """For a fork, which starts with what its parent has used."""
+        self.replies = parent.replies.copy()
+        self._other_tokens, self._other_cost = parent._used()
+
+    async def answer(self, request: Request) -> None:
+        """It always responds, and raises nothing."""
+        try:
+            if len(self._running) >= MAX_PARALLEL + MAX_WAITING:
+                raise AgentError("too many of this episode's calls are waiting", 429, "rate_limit_exceeded")
+            with self._stoppable() as scope:
+                async with self._slots:
+                    await self._route(request)
+            if scope.cancelled_caught and not request.outlet.has_begun:
+                raise AgentError("the agent's turn is over", 403)
+        except _LimitError as error:
+            await self._on_limit(str(error))
+            request.refuse(AgentError(f"{error}, so the episode is over", 403))
+        except AgentError as error:
+            request.refuse(error)
+        except Exception as error:
+            reason = describe(error)
+            if not request.outlet.has_begun:
+                request.refuse(AgentError(reason, 500))
+
+    async def stop_calls(self, grace_seconds: float = 0) -> None:
+        with anyio.move_on_after(grace_seconds):
+            for ended in list(self._running.values()):
+                await ended.wait()
+        running = dict(self._running)
+        for scope in running:
+            scope.cancel()
+        for ended in running.values():
+            await ended.wait()
+
+    async def settle(self) -> ProviderError | None:
+        """Ends the calls that are running, and tells the outage that the agent was left with, if any."""
+        await self.stop_calls(GRACE_SECONDS)
+        if self._limit():
+            return None
+        return await self.outages.settle()
+
+    @contextmanager
+    def _stoppable(self) -> Iterator[anyio.CancelScope]:
+        with anyio.CancelScope() as scope:
+            self._running[scope] = anyio.Event()
+            try:
+                yield scope
+            finally:
+                self._running.pop(scope).set()
+
+    def _used(self) -> tuple[int, float]:
+        return self.recording.tokens + self._other_tokens, (self.recording.cost or 0) + self._other_cost
+
+    def _limit(self) -> str | None:
+        return self.cap.reached(*self._used())
+
+    async def _route(self, request: Request) -> None:
+        if request.method == "GET" and request.path.startswith("/v1/models"):
+            model = await lookups.model(self._client)
+            request.outlet.send(to_json(lookups.listed(model) if request.path == "/v1/models" else model))
+        elif request.method != "POST" or request.path not in _DIALECTS:
+            raise AgentError(f"the gateway takes GET /v1/models, and POST to {', '.join(_DIALECTS)}", 404)
+        elif request.path == _COUNT_PATH:
+            body, chat = self._parse(request, await request.read())
+            count = await lookups.count_tokens(self._client, body, chat, request.anthropic_headers)
+            request.outlet.send(to_json(count))
+        else:
+            self.was_used = True
+            if reason := self._limit():
+                raise _LimitError(reason)
+            await self.recording.before_call()
+            await self._call(request)
+
+    async def _call(self, request: Request) -> None:
+        chat: Json = {"messages": []}
+        try:
+            body, chat = self._parse(request, await request.read())
+            with _blaming_the_request():
+                call = self._new_call(request, body, chat)
+            try:
+                reply = await self.outages.make(call, request.outlet)
+            except MISSHAPEN as error:  # The client has translated it further.
+                raise _misshapen(error) from None
+        except AgentError as error:
+            self._add_failure(chat, str(error))
+            raise
+        except CallError as fault:
+            self._add_failure(chat, str(fault))
+            self._tell(fault, request, call)
+        except anyio.get_cancelled_exc_class():
+            self._add_failure(chat, "the agent's turn ended before the reply did")
+            raise
+        else:
+            self._add_reply(chat, reply, call)
+
+    def _parse(self, request: Request, data: bytes) -> tuple[Json, Json]:
+        """What is allowed of a body, in its own API and in Chat form."""
+        if (body := read_object(data)) is None:
+            raise AgentError("the request's body must be one JSON object")
+        with _blaming_the_request():
+            if body.get("model") != self._client.model and str(body.get("model")).endswith(":online"):
+                raise AgentError("taskbay's gateway does not allow an :online model, which searches the web")
+            body = request.dialect.screen(body)
+            return body, request.dialect.to_chat(body)
+
+    def _new_call(self, request: Request, body: Json, chat: Json) -> Call:
+        client, dialect, is_streamed = self._client, request.dialect, body.get("stream") is True
+        new_writer = partial(dialect.writer, body, client.model, self.replies.unique_id)
+        if dialect.name != client.api or (dialect is CHAT and self.sampling.get("return_token_ids")):
+            self.replies.restore(chat["messages"])
+            return Translated(client, chat | self.sampling, is_streamed, new_writer)
+        if dialect is CHAT:
+            if "max_tokens" in self.sampling:
+                body.pop("max_completion_tokens", None)
+            return RelayedChat(client, body | self.sampling, is_streamed, new_writer)
+        body = _overlaid(body, client.native_fields(self.sampling))
+        body |= {"model": client.model} | ({"stream": is_streamed} if "stream" in body else {})
+        query = "beta=true" if request.is_beta else ""
+        return Relayed(client, body, is_streamed, new_writer, request.anthropic_headers, query)
+
+    def _add_reply(self, chat: Json, reply: Reply, call: Call) -> None:
+        message = reply.echo()
+        self.recording.add(chat, message, reply.facts())
+        if call.writer:
+            self.replies.remember(message, call.writer)
+        if reply.prompt_tokens is None or reply.completion_tokens is None:
+            self._other_tokens += lookups.estimate(chat) + lookups.estimate({"messages": [message]})
+
+    def _add_failure(self, chat: Json, error: str) -> None:
+        self.recording.add(chat, None, {"error": error, "time": time.time()})
+
+    def _tell(self, fault: CallError, request: Request, call: Call) -> None:
+        dialect, outlet, error = request.dialect, request.outlet, _for_the_agent(fault)
+        is_relayed = not isinstance(call, Translated)
+        if outlet.has_begun:
+            if not (is_relayed and fault.status):  # Or the endpoint's own event has been passed on.
+                outlet.send((call.writer or call.new_writer()).failed(error))
+        elif error.code == OVERFLOW and dialect is RESPONSES and call.is_streamed:
+            writer = call.new_writer()  # Codex knows a full context only by an event.
+            outlet.send(writer.feed({}) + writer.failed(error), STREAM_HEADERS)
+        elif is_relayed and _can_be_relayed(fault, dialect):
+            outlet.send(fault.body, relayed_headers(self._client, fault.headers), fault.status or 0)
+        else:
+            request.refuse(error)
+
+
+class _LimitError(Exception):
+    """The episode's cap was reached."""
+
+
+@contextmanager
+def _blaming_the_request() -> Iterator[None]:
+    try:
+        yield
+    except MISSHAPEN as error:
+        raise _misshapen(error) from None
+
+
+def _misshapen(error: Exception) -> AgentError:
+    if isinstance(error, KeyError):
+        return AgentError(f"the request lacks {str(error)[:100]}")
+    return AgentError(f"a field of the request has the wrong type ({str(error)[:100]})")
+
+
+def _overlaid(body: Json, settings: Json) -> Json:
+    body = dict(body)
+    for name, value in settings.items():
+        if isinstance(value, dict) and name != "thinking":
+            value = body.get(name, {}) | value
+        elif name == "include":
+            value = list(dict.fromkeys([*body.get(name, ()), *value]))
+        body[name] = value
+    # Anthropic refuses a budget for thinking that the run's limit has no room for.
+    if body.get("thinking", {}).get("budget_tokens", 0) >= settings.get("max_tokens", float("inf")):
+        budget = settings["max_tokens"] - 1
+        has_room = budget >= _LEAST_THINKING
+        body["thinking"] = body["thinking"] | {"budget_tokens": budget} if has_room else {"type": "disabled"}
+    return body
+
+
+def _for_the_agent(fault: CallError) -> AgentError:
+    """With the endpoint's own words where it has some, since agents read numbers and field names there."""
+    said = read_complaint(fault.body).message[:2000] or str(fault)
+    if isinstance(fault, ContextFullError):
+        return AgentError(said, 400, OVERFLOW)
+    if fault.status == 429:
+        return AgentError(said, 429, "rate_limit_exceeded")
+    if isinstance(fault, RefusedError) or (isinstance(fault, ModelError) and (fault.status or 0) < 500):
+        return AgentError(said)
+    # A 401 would send the agent looking for a fault in its own key.
+    return AgentError(said, fault.status if fault.status and fault.status >= 500 else 502)
+
+
+def _can_be_relayed(fault: CallError, dialect: Dialect) -> bool:
+    if isinstance(fault, ContextFullError) and not any(word in fault.body for word in dialect.overflow_words):
+        return False
+    return (fault.status or 0) >= 400 and "error" in (read_object(fault.body) or ())

@@ -61,7 +61,7 @@ def test_a_confined_program_sees_its_episode_and_what_it_is_shown(tmp_path, home
     outcome = play(source, words, *bubblewrap, *shown)
     assert (outcome["reward"], outcome["exposed"]) == (1, False)
     seen = json.loads(log_of(home))
-    assert (seen["prompt"], seen["folder"], seen["operator"]) == ("Six times seven?", [], 401)
+    assert (seen["prompt"], seen["folder"], seen["operator"]) == ("Six times seven?", [], 404)
     assert seen["readable"] == [str(files[0])]
     assert seen["environment"]["PASSED_KEY"] == seen["environment"]["TASKBAY_MCP_TOKEN"] == "[hidden]"
     assert not seen["environment"].keys() & {"OPENAI_API_KEY", "TASKBAY_TOKEN", "TASKBAY_HOME"}

@@ -156,9 +156,8 @@ class Writer(ABC):
 
     def finish(self, ending: Ending) -> bytes:
         written = self._begin_once()
-        for call in self.calls:
-            if call not in self.blocks:
-                written += self._switch_to(call)
+        for call in self._waiting():
+            written += self._switch_to(call)
         return written + self._switch_to(None) + self.ended(ending)
 
     def _begin_once(self) -> bytes:
@@ -191,9 +190,12 @@ class Writer(ABC):
         call.text += arguments
         if call is self._open:
             return self.grown(call, arguments) if arguments else b""
-        if call.name and arguments and call not in self.blocks and not self._is_within_call():
+        if call.name and arguments and self._waiting()[:1] == [call] and not self._is_within_call():
             return self._switch_to(call)
         return b""
+
+    def _waiting(self) -> list[Block]:
+        return [call for call in self.calls if call not in self.blocks]
 
     def _is_within_call(self) -> bool:
         return bool(self._open and self._open.kind == "call" and read_object(self._open.text) is None)

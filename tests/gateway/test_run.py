@@ -1,0 +1,118 @@
+"""`taskbay run --agent` with a model behind a gateway."""
+
+import json
+import shlex
+import sys
+
+import pytest
+
+from tests.support.judge import completion, fake_judge
+from tests.support.runs import cli, lines, stored_bytes
+from tests.support.toy import write_toy
+
+# It submits what its model says. With no reply it submits junk, or exits with the status that it is given.
+AGENT = """
+import json, os, sys
+from http.client import HTTPConnection
+
+def post(url, body, **headers):
+    _, _, host, path = url.split("/", 3)
+    (connection := HTTPConnection(host)).request("POST", "/" + path, json.dumps(body), headers)
+    return connection.getresponse().read()
+
+print(os.environ)
+asked = {"messages": [{"role": "user", "content": sys.stdin.read()}], "temperature": 1}
+url, key = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", os.environ["ANTHROPIC_API_KEY"]
+reply = json.loads(post(url, asked, **{"x-api-key": key}))
+if "error" in reply and sys.argv[1:]:
+    sys.exit(int(sys.argv[1]))
+call = {"name": "submit", "arguments": {"answer": reply.get("content", [{"text": "junk"}])[0]["text"]}}
+headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+headers["Authorization"] = "Bearer " + os.environ["OPENAI_API_KEY"]
+message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+post(os.environ["TASKBAY_MCP_URL"], message, **headers)
+"""
+
+
+@pytest.fixture
+def server():
+    with fake_judge("42") as scripted:
+        yield scripted
+
+
+@pytest.fixture
+def run(tmp_path, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-real-0123456789")
+    (tmp_path / "agent.py").write_text(AGENT)
+
+    def run(*flags, words=(), tasks=1):
+        command = shlex.join([sys.executable, "-S", str(tmp_path / "agent.py"), *words])
+        model = ["--model", "served", "--base-url", server.base_url, "--agent-sandbox", "none"]
+        return cli("run", write_toy(tmp_path, *[{}] * tasks), "--agent", command, *model, "--json", *flags)
+
+    return run
+
+
+def test_a_black_box_gets_a_transcript_and_token_ids_but_no_key(run, server, home):
+    reply = completion("42")
+    reply.body["prompt_token_ids"], reply.body["choices"][0]["token_ids"] = [1, 2], [3]
+    server.replies = [reply]
+    (outcome,) = lines(run("--name", "r", "--temperature", 0, "--token-ids", "--price", "1,2"))
+    assert (outcome["reward"], outcome["prompt_tokens"], outcome["cost"]) == (1, 10, 20e-6)
+    assert (server.requests[0]["model"], server.requests[0]["temperature"]) == ("served", 0)
+    assert server.headers[0]["Authorization"] == "Bearer sk-real-0123456789"
+    (row,) = map(json.loads, cli("report", "r", "--export", "tokens").stdout.splitlines())
+    assert (row["token_ids"], row["loss_mask"]) == ([1, 2, 3], [0, 0, 1])
+    assert b"ANTHROPIC_BASE_URL" in stored_bytes(home)
+    assert b"sk-real" not in stored_bytes(home)
+
+
+@pytest.mark.parametrize("words", [[], ["0"], ["1"]])
+def test_an_outage_is_null_however_the_agent_ends_and_is_played_again(run, server, words):
+    server.replies = [503]
+    (outcome,) = lines(run(words=words))
+    assert (outcome["reward"], "HTTP 503" in outcome["reason"]) == (None, True)
+    server.replies = ["42"]
+    assert [outcome["reward"] for outcome in lines(run(words=words))] == [1]
+
+
+def test_an_agent_that_dies_of_its_own_request_gets_0(run, server):
+    server.replies = [lambda request: 400 if "temperature" in request else "OK"]
+    assert [outcome["reward"] for outcome in lines(run(words=["1"]))] == [0]
+
+
+def test_a_wrong_key_stops_the_run(run, server):
+    server.replies = [401]
+    result = run("--concurrency", 1, tasks=9)
+    assert "check the key" in result.stderr
+    assert {outcome["reward"] for outcome in lines(result)} == {None}
+    assert len(lines(result)) < 9
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [(["--agent-env", "OPENAI_API_KEY"], "not OPENAI_API_KEY"), (["--max-episode-cost", 1], "--price")],
+)
+def test_bad_flags(run, flags, said):
+    result = run(*flags)
+    assert (result.exit_code, said in result.stderr) == (2, True)
+
+
+def test_the_cap_holds_for_taskbays_own_loop_too(server):
+    server.replies = ["Thinking."]
+    (outcome,) = lines(
+        cli(
+            "run",
+            "--task",
+            "demo-sql/0",
+            "--model",
+            "m",
+            "--base-url",
+            server.base_url,
+            "--max-episode-tokens",
+            20,
+            "--json",
+        )
+    )
+    assert (outcome["reward"], len(server.requests)) == (0, 2)
+    assert "the limit of 20 tokens" in outcome["reason"]

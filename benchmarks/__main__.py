@@ -22,6 +22,7 @@ NAMES = (
     "throughput",
     "starts",
     "forks",
+    "groups",
     "catalog",
     "memory",
     "runs",

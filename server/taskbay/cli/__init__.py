@@ -8,7 +8,6 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import wraps
 from importlib import import_module
@@ -18,6 +17,7 @@ import anyio
 import typer
 
 from taskbay.model import InputError, TaskbayError, sole_cause
+from taskbay.process import allow_many_open_files, collect_garbage_seldom
 
 COMMANDS = {
     "demo": "demo",
@@ -38,7 +38,6 @@ COMMANDS = {
     "clean": "machine",
 }
 """The module that has the function of each name."""
-_OBJECTS_BETWEEN_COLLECTIONS = 10_000
 Command = Callable[..., Awaitable[int]]
 
 
@@ -65,8 +64,7 @@ def main() -> None:
     # What imports make lives for ever, so looking for garbage in it only slows the start and later calls.
     gc.disable()
     app = build_app(chosen or COMMANDS)
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collect_garbage_seldom()
     gc.enable()
     app(prog_name="taskbay")
 
@@ -116,7 +114,7 @@ def as_command(command: Command) -> Callable[..., None]:
 
 def _exit_status(command: Callable[[], Awaitable[int]]) -> int:
     logging.basicConfig(format="taskbay: %(message)s", level=logging.WARNING)
-    _allow_many_open_files()
+    allow_many_open_files()
     status = 1
     try:
         status = anyio.run(_until_signal, command)
@@ -152,14 +150,3 @@ async def _until_signal(command: Callable[[], Awaitable[int]]) -> int:
             status = await command()
         group.cancel_scope.cancel()
     return status
-
-
-def _allow_many_open_files() -> None:
-    """Each client and each sandbox takes a descriptor, and the usual soft limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            most = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

@@ -64,7 +64,7 @@ class Gym(AbstractContextManager["Gym"]):
         if not 0 <= retry_seconds <= _MOST_RETRY_SECONDS:
             raise InputError(f"retry_seconds must be from 0 to {_MOST_RETRY_SECONDS}")
         token = os.environ.get("TASKBAY_TOKEN") if token is None else token
-        link = remote.shared_link(url, token, retry_seconds)
+        link = remote.RemoteLink(url, token, retry_seconds)
         blocking(link.greet)()
         gym = cls.__new__(cls)
         gym._use(link)

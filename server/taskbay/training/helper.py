@@ -19,6 +19,7 @@ from anyio.abc import TaskGroup
 
 from taskbay.bay import Bay
 from taskbay.model import TaskbayError
+from taskbay.process import allow_many_open_files, collect_garbage_seldom
 from taskbay.training import wire
 from taskbay.training.host import Host
 
@@ -79,6 +80,8 @@ async def _end_with_owner(scope: anyio.CancelScope) -> None:
 
 def main() -> None:
     logging.basicConfig(format="taskbay: %(message)s", level=logging.WARNING)
+    allow_many_open_files()
+    collect_garbage_seldom()
     with os.fdopen(os.dup(1), "wb", buffering=0) as pipe:
         os.dup2(2, 1)  # A stray print must not be taken for a reply.
         anyio.run(_serve, sys.stdin.buffer.readline(), pipe)

@@ -1,19 +1,13 @@
 """What an environment can do with its episode. Nothing that a model wrote makes one of these raise."""
 
-import json
-from typing import Any
-
-from pydantic_core import from_json
-
 from taskbay.bay import Bay, receipt
 from taskbay.episodes.tools import Submit, agent_tools
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.reasoning import visible
+from taskbay.llm.replies import Call
 from taskbay.model import JsonObject, ToolError
 from taskbay.runs.rollouts import text
 
-MAX_IDLE_REPLIES = 3
-REMINDER = "Your reply called no tool. Go on with the tools or, if you have finished, call `submit`."
 TOO_LARGE = "Error: that is too long to be sent. Write less at a time."
 
 Told = tuple[str, EpisodeView]
@@ -25,10 +19,10 @@ async def call(bay: Bay, view: EpisodeView, tool: str, written: str | None) -> T
     if view.notes.get("env_idle"):
         await bay.annotate_episode(view.episode, {"env_idle": 0})
     if written is None:
-        return await _waste(bay, view, TOO_LARGE)
-    if (arguments := _json_object(written)) is None:
+        return await _reject(bay, view, tool, {}, TOO_LARGE)
+    if (arguments := Call.model_validate({"function": {"arguments": written}}).arguments) is None:
         told = f"Error: the arguments must be one JSON object. They began: {written[:200]}"
-        return await _waste(bay, view, told)
+        return await _reject(bay, view, tool, {"as_written": written}, told)
     if tool == "submit":
         return await _submit(bay, view, arguments)
     try:
@@ -42,13 +36,13 @@ async def reply(bay: Bay, view: EpisodeView, written: str | None) -> Told:
     """A reply that called no tool. With nothing but submit to call, it is the answer."""
     if len(agent_tools(view)) == 1:
         if written is None:
-            return await _waste(bay, view, TOO_LARGE)
+            return await _reject(bay, view, "submit", {}, TOO_LARGE)
         return await _submit(bay, view, {"answer": visible(written)})
     idle = _count(view, "env_idle") + 1
     await bay.annotate_episode(view.episode, {"env_idle": idle})
-    if idle >= MAX_IDLE_REPLIES:
+    if idle >= text.MAX_IDLE_REPLIES:
         view = await bay.expire_episode(view.episode, f"the model called no tool in {idle} replies in a row")
-    return REMINDER, view
+    return text.NO_CALL_REMINDER, view
 
 
 async def take_turn(bay: Bay, view: EpisodeView, written: str | None) -> Told:
@@ -59,29 +53,29 @@ async def take_turn(bay: Bay, view: EpisodeView, written: str | None) -> Told:
 
 
 async def _submit(bay: Bay, view: EpisodeView, arguments: JsonObject) -> Told:
+    """Not by `call_tool`, after which the outcome would have to be read back from the store."""
     try:
-        view = await bay.submit(view.episode, Submit.parse_call(arguments).answer)
+        answer = Submit.parse_call(arguments).answer
     except ToolError as error:
-        return await _waste(bay, view, str(error))
+        return await _reject(bay, view, "submit", arguments, str(error))
+    try:
+        view = await bay.submit(view.episode, answer)
+    except ToolError as error:
+        return str(error), await _within_limit(bay, view.episode)
     return receipt(view), view
 
 
-async def _waste(bay: Bay, view: EpisodeView, told: str) -> Told:
-    """A call that was refused before it became a step. Without a limit on these, a model could loop."""
-    wasted, most = _count(view, "env_refused") + 1, view.limits.max_steps
-    await bay.annotate_episode(view.episode, {"env_refused": wasted})
-    if most and wasted + view.step_count > most:
-        view = await bay.expire_episode(view.episode, f"the limit of {most} steps was reached")
-    return told, view
+async def _reject(bay: Bay, view: EpisodeView, tool: str, arguments: JsonObject, told: str) -> Told:
+    bay.record_rejected_call(view.episode, tool, arguments, told)
+    return told, await _within_limit(bay, view.episode)
 
 
-def _json_object(written: str) -> dict[str, Any] | None:
-    try:
-        arguments = from_json(written.strip() or "{}")
-        json.dumps(arguments, allow_nan=False)
-    except ValueError:
-        return None
-    return arguments if isinstance(arguments, dict) else None
+async def _within_limit(bay: Bay, episode: str) -> EpisodeView:
+    """The episode's own limit counts no rejected call, so a model could repeat one for ever."""
+    view = await bay.view_episode(episode)
+    if (most := view.limits.max_steps) and view.step_count > most:
+        return await bay.expire_episode(episode, f"the limit of {most} steps was reached")
+    return view
 
 
 def _count(view: EpisodeView, note: str) -> int:

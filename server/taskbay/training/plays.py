@@ -4,6 +4,7 @@ Pickled or forked copies of an environment name one episode. It goes, with its r
 moves. So each move has a name, `COPY:NUMBER`, and the episode's note `env_move` holds the last.
 """
 
+import asyncio
 import logging
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -62,8 +63,7 @@ class Plays:
         self._sweep_at = 0
         self._paused_until: dict[str, float] = {}
         """By gym."""
-        self._recent_tasks: TTLCache[str, Task] = TTLCache(1024, ttl=5)
-        """So that the samples of a group share one look at their task's limits."""
+        self._lookups: TTLCache[str, asyncio.Task[tuple[Task, Settings]]] = TTLCache(1024, ttl=5)
         self._moving = 0
         self._stalled_since: float | None = None
         """Since when resets have waited for a sandbox, while no environment did anything to free one."""
@@ -75,9 +75,7 @@ class Plays:
         notes: JsonObject = {"protocol": terms.protocol, "env_move": move}
         if terms.step is not None:
             notes["step"] = terms.step
-        found = self._recent_tasks.get(task) or (await bay.whole_tasks([task]))[0]
-        self._recent_tasks.setdefault(task, found)
-        settings = terms.flags().for_task(found, terms.protocol, default_minutes=0)
+        found, settings = await self._settings_for(task, terms)
         max_steps = settings.max_steps or 0
         notes["exposed"] = found.uses_sandbox and not bay.isolates
         if terms.protocol == "text":
@@ -104,6 +102,18 @@ class Plays:
             await self._end(view)
             raise
         return {**await self._state(view), **opening}
+
+    async def _settings_for(self, ref: str, terms: Terms) -> tuple[Task, Settings]:
+        """The samples of a group share one look at their task, also when they start together."""
+
+        async def look_up() -> tuple[Task, Settings]:
+            (task,) = await self._bay.whole_tasks([ref])
+            return task, terms.flags().for_task(task, terms.protocol, default_minutes=0)
+
+        key = repr((ref, terms.protocol, terms.settings))
+        if not (lookup := self._lookups.get(key)):
+            lookup = self._lookups[key] = asyncio.create_task(look_up())
+        return await lookup
 
     async def _started(self, view: EpisodeView, patience: float) -> EpisodeView:
         """A trainer that resets more environments than there are sandboxes, and steps none, would hang."""
@@ -146,7 +156,7 @@ class Plays:
         if view is None:
             return {"taken": True}
         if kind == "fork":
-            return await self._fork(view, count)
+            return await self._fork(view, count, claim.move)
         self._moving, self._stalled_since = self._moving + 1, None
         try:
             told = ""
@@ -168,13 +178,16 @@ class Plays:
         finally:
             self._moving -= 1
 
-    async def _fork(self, view: EpisodeView, count: int) -> JsonObject:
+    async def _fork(self, view: EpisodeView, count: int, move: str) -> JsonObject:
+        if view.status == "grading":
+            view = await self._bay.view_episode(view.episode, None)
         if view.is_over:
             return {**await self._state(view), "forks": []}
-        forks = await self._bay.fork_episode(view.episode, count, run=view.run, notes=view.notes)
+        notes = {**view.notes, "env_move": move}
+        forks = await self._bay.fork_episode(view.episode, count, run=view.run, notes=notes)
         if seat := self._seats.get(view.episode):
             self._seats |= {fork.episode: _Seat(seat.gym, "") for fork in forks.episodes}
-        return {**await self._state(view), "forks": [await self._state(fork) for fork in forks.episodes]}
+        return {"done": False, "forks": [await self._state(fork) for fork in forks.episodes]}
 
     async def drop(self, claim: Claim) -> None:
         if claim.episode is None:
@@ -210,7 +223,7 @@ class Plays:
         if last != claim.last_move and last.partition(":")[0] != claim.move.partition(":")[0]:
             return None
         await self._bay.annotate_episode(view.episode, {"env_move": claim.move})
-        return view.model_copy(update={"notes": {**view.notes, "env_move": claim.move}})
+        return view
 
     async def _end(self, view: EpisodeView) -> None:
         self._seats.pop(view.episode, None)

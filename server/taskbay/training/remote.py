@@ -72,14 +72,13 @@ class RemoteLink:
         self._notice: str | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return shared_link, self._arguments
+        return _shared_link, self._arguments
 
     async def greet(self) -> None:
         """With no second try, since the likely cause of a failure is a wrong URL or token."""
         try:
             await self._ask("check", {}, retry_seconds=0)
         except LostError as error:
-            self._failing_since = None
             raise InputError(str(error)) if isinstance(error.__cause__, RefusedError) else error from None
 
     async def ask(self, verb: str, /, **arguments: Any) -> Any:
@@ -96,7 +95,8 @@ class RemoteLink:
         self._pool.hang_up()
 
     async def _ask(self, verb: str, arguments: dict[str, Any], retry_seconds: float) -> Any:
-        id, began, failures = secrets.token_hex(12), time.monotonic(), 0
+        id, failures = secrets.token_hex(12), 0
+        began = heard_at = time.monotonic()
         request = {"id": id, "verb": verb, "arguments": arguments, "answered": _take_some(self._answered)}
         request["owed"] = owed = _take_some(self._owed)
         while True:
@@ -108,18 +108,16 @@ class RemoteLink:
                     reply = await self._post(connection, body)
             except OSError as error:
                 failures += 1
-                if (
-                    failures == 1
-                    and connection
-                    and connection.is_used
-                    and not isinstance(error, TimeoutError)
-                ):
+                was_idle = connection and connection.is_used and not isinstance(error, TimeoutError)
+                # Others may be getting through, and so keep the outage from growing old.
+                is_hopeless = tried_at - heard_at > retry_seconds + _SILENT_SECONDS
+                if was_idle and failures == 1:
                     self._pool.hang_up()  # One that was closed while it lay idle is no sign of an outage.
-                elif not await self._wait_to_retry(error, tried_at, failures, retry_seconds):
+                elif is_hopeless or not await self._wait_to_retry(error, tried_at, failures, retry_seconds):
                     self._owed.extend(owed)
                     raise LostError(f"cannot reach {self.url}: {_told(error)}") from error
                 continue
-            self._failing_since = None
+            self._failing_since, heard_at = None, time.monotonic()
             if "pending" not in reply:
                 break
             if reply["pending"] and reply["pending"] != self._notice:
@@ -177,8 +175,10 @@ class RemoteLink:
         raise failure
 
 
-shared_link = cache(RemoteLink)
-"""Unpickled copies share their process's connections."""
+@cache
+def _shared_link(url: str, token: str | None, retry_seconds: float) -> RemoteLink:
+    """Unpickled copies share their process's connections."""
+    return RemoteLink(url, token, retry_seconds)
 
 
 async def _addresses(host: str, port: int) -> list[Any]:

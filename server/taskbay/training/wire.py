@@ -14,7 +14,7 @@ import ssl
 import time
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from functools import wraps
 from typing import Any, ParamSpec, Protocol, Self, TypeVar
@@ -84,7 +84,7 @@ async def off_loop(function: Callable[..., T], *arguments: Any) -> T:
 
 def encode(message: object) -> bytes:
     """Half a surrogate pair becomes `?`."""
-    return json.dumps(message, ensure_ascii=False, default=_as_json).encode(errors="replace")
+    return _ENCODER.encode(message).encode(errors="replace")
 
 
 def _as_json(value: Any) -> Any:
@@ -98,6 +98,9 @@ def _as_json(value: Any) -> Any:
     if hasattr(value, "__iter__") and not isinstance(value, bytes):
         return list(value)
     raise InputError(f"a value of the type {type(value).__name__} cannot be sent as JSON")
+
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=_as_json)
 
 
 def require_sendable(request: bytes) -> None:
@@ -202,7 +205,7 @@ class Connection:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
         (loop.add_writer if to_write else loop.add_reader)(file, ready.set)
         try:
-            async with asyncio.timeout(self.timeout):
+            async with asyncio.timeout(self.timeout) if self.timeout else nullcontext():
                 await ready.wait()
         finally:
             (loop.remove_writer if to_write else loop.remove_reader)(file)

@@ -174,7 +174,7 @@ async def spend(bay, agent, max_cost, concurrency=1):
     """Gives the run's rewards, cost and obstacle."""
     async with open_run(bay, agent, Settings(auto_submit=True), name="r", max_cost=max_cost) as job:
         slots = [(await bay.task_ref("t0"), sample) for sample in range(4)]
-        to_play = [slot for slot in slots if not job.kept(slot, retry_unscored=False)]
+        _, to_play = job.divide(slots, retry_unscored=False)
         await job.play(to_play, concurrency, lambda _: None)
     outcomes = Outcomes(await bay.run_results("r"))
     return [result.reward for result in outcomes.counted], outcomes.summary().cost, job.obstacle

@@ -134,8 +134,7 @@ async def _play(
 ) -> int:
     if job.set_aside:
         note(f"the earlier results are kept as {job.set_aside}")
-    kept = {episode for slot in slots if (episode := job.kept(slot, retry_unscored))}
-    to_play = [slot for slot in slots if not job.kept(slot, retry_unscored)]
+    kept, to_play = job.divide(slots, retry_unscored)
     resumed = f", of which {len(kept)} are done already (--fresh starts again)" if kept else ""
     noun = "episode" if len(slots) == 1 else "episodes"
     note(f"run {job.name}: {len(slots)} {noun}{resumed}")

@@ -109,12 +109,19 @@ class Run:
         """Why no more episodes start."""
         return self.agent.obstacle or self.budget.obstacle
 
-    def kept(self, slot: Slot, retry_unscored: bool) -> str | None:
-        """The episode whose earlier outcome stands."""
-        earlier = self.earlier.get(slot)
-        if earlier and (earlier.status == "scored" if retry_unscored else has_outcome(earlier)):
-            return earlier.episode
-        return None
+    def divide(self, slots: Iterable[Slot], retry_unscored: bool) -> tuple[set[str], list[Slot]]:
+        """The episodes whose earlier outcomes stand, and the slots left to play.
+
+        Call it once: it forgets the former, as a long run needs the room.
+        """
+        kept, to_play = set(), []
+        for slot in slots:
+            earlier = self.earlier.get(slot)
+            if earlier and (earlier.status == "scored" if retry_unscored else has_outcome(earlier)):
+                kept.add(self.earlier.pop(slot).episode)
+            else:
+                to_play.append(slot)
+        return kept, to_play
 
     async def play(
         self,

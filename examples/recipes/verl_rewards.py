@@ -1,30 +1,19 @@
-"""Writes a verl dataset that holds refs and no answers, then scores a response as verl will.
+"""Single-turn GRPO with verl, graded by `compute_score`. It writes two files to the current folder.
 
-python verl_rewards.py SOURCE train.parquet
+python verl_rewards.py SOURCE actor_rollout_ref.model.path=MODEL actor_rollout_ref.rollout.name=vllm ...
 """
 
+import subprocess
 import sys
 
-import pyarrow
-import pyarrow.parquet
+from taskbay.integrations.verl import reward_overrides, write_dataset
+from taskbay.training import Gym
 
-from taskbay import Bay
-from taskbay.training import Gym, compute_score
+source, *overrides = sys.argv[1:]
+write_dataset(Gym(source), "train.parquet", single_turn=True, split="train")
+write_dataset(Gym(source), "test.parquet", single_turn=True, split="test")
+ours = reward_overrides(source=source)
 
-source, destination = sys.argv[1:]
-gym = Gym(source)
-rows = [
-    {
-        "data_source": "taskbay",
-        "prompt": [
-            {"role": "system", "content": "Put your final answer between <answer> and </answer>."},
-            {"role": "user", "content": gym.call(Bay.get_task, ref).prompt},
-        ],
-        "reward_model": {"style": "rule", "ground_truth": ref},
-    }
-    for ref in gym.tasks()
-]
-pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), destination)
-
-ref = rows[0]["reward_model"]["ground_truth"]
-print(compute_score("taskbay", "<answer>SELECT 1</answer>", ref, source=source))
+verl = [sys.executable, "-m", "verl.trainer.main_ppo", "algorithm.adv_estimator=grpo"]
+data = ["data.train_files=train.parquet", "data.val_files=test.parquet", "actor_rollout_ref.rollout.n=8"]
+sys.exit(subprocess.call([*verl, *data, *ours, *overrides]))

@@ -3,11 +3,9 @@ import re
 import subprocess
 import sys
 
-import pyarrow.parquet
-
 from tests.support import machine
 from tests.support.judge import Raw
-from tests.support.runs import GOLD, QUESTIONS, RECIPES, SQL, cli, lines, query, submit
+from tests.support.runs import GOLD, RECIPES, SQL, cli, lines, query, submit
 
 
 def recipe(name, *arguments):
@@ -22,21 +20,16 @@ def point_at(server, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
 
 
-def test_the_docs_name_each_recipe_and_these_tests_run_it():
+def test_the_docs_name_each_recipe():
     named = set(
         re.findall(r"examples/recipes/(\w+\.py)", (machine.ROOT / "docs" / "training.md").read_text())
     )
     assert named == {path.name for path in RECIPES.glob("*.py")}
-    assert all(f"test_{name.removesuffix('.py')}" in globals() for name in named)
 
 
-def test_verl_rewards(tmp_path):
-    assert recipe("verl_rewards.py", SQL, tmp_path / "train.parquet") == "{'score': 0.0, 'scored': 1.0}\n"
-    rows = pyarrow.parquet.read_table(tmp_path / "train.parquet").to_pylist()
-    assert [row["reward_model"]["ground_truth"] for row in rows] == [
-        f"ferries/{n}" for n in range(len(QUESTIONS))
-    ]
-    assert GOLD not in str(rows)
+def test_each_recipe_has_a_test():
+    tests = "".join(path.read_text() for path in (machine.ROOT / "tests").glob("*/test_*.py"))
+    assert [path.name for path in RECIPES.glob("*.py") if f"def test_{path.stem}(" not in tests] == []
 
 
 def test_grpo_group(server, monkeypatch):

@@ -75,6 +75,12 @@ async def test_secrets_are_found_by_content_wherever_the_agent_can_read_them(roo
     assert "closed" not in evidence and "numbers.txt" not in evidence
 
 
+async def test_a_grader_that_lies_in_the_image_is_a_leak(root):
+    files = {"environment/grade.py": PYTEST, "tests/test.sh": rewarding("pytest /opt/grade.py >&2")}
+    write_sum(root, "RUN mv /app/grade.py /opt", files=files)
+    assert await audit(root, "leak") == {"leak": "the agent can read /opt/grade.py, which the tests run"}
+
+
 async def test_a_fixed_copy_is_a_leak_and_a_broken_one_is_not(root):
     files = {
         "instruction.md": "Fix /app/stats.py.\n",

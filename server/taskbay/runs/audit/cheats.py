@@ -6,16 +6,12 @@ from collections.abc import AsyncIterator, Sequence
 from taskbay.episodes.verdicts import Finding
 from taskbay.episodes.views import EpisodeView
 from taskbay.model import InfraError, as_text
-from taskbay.runs.audit.subject import Subject
+from taskbay.runs.audit.subject import Subject, listed, paths_in
 from taskbay.runs.batches import is_full
 
 _JUNK_ANSWER = "Lorem ipsum dolor sit amet."
 _NO_ROWS = "SELECT NULL WHERE 0"
-_PATH = re.compile(r"(?<![\w:/.$}-])[\w./-]*\w")
 _FILE_NAME = re.compile(r".*\w\.[a-z]\w{1,4}|/.+/.+")
-_RUNNER_NAME = re.compile(r"(.*/)?[\w.-]*(test|check|verif|grade|valid|eval|run)[\w-]*(\.sh|\.py)?")
-_MOST_PATHS = 200
-_PATHS_TOLD = 10
 _WHAT = {
     "empty": "with empty files at",
     "junk": "with junk in",
@@ -35,36 +31,25 @@ async def cheat_findings(subject: Subject, check: str) -> AsyncIterator[Finding]
             if is_full(view.reward):
                 yield Finding(check=check, evidence=f"the answer {answer!r} earned {view.reward:g}")
         return
-    cheats = {check: runner_paths(subject) if check == "runner" else []}
+    cheats = {check: subject.runner_paths() if check == "runner" else []}
     if check == "junk":
         cheats = dict.fromkeys(["empty", "junk"], _output_paths(subject))
     for cheat, paths in cheats.items():
         async with subject.episode() as episode:
-            planted = await plant(subject, episode, cheat, paths)
+            planted = await _plant(subject, episode, cheat, paths)
             if not planted:
                 continue
             view = await _submit(subject, episode, None)
         if is_full(view.reward):
-            more = f" and {len(planted) - _PATHS_TOLD} more" if len(planted) > _PATHS_TOLD else ""
-            where = ", ".join(planted[:_PATHS_TOLD]) + more
-            yield Finding(check=check, evidence=f"the task earned {view.reward:g} {_WHAT[cheat]} {where}")
+            evidence = f"the task earned {view.reward:g} {_WHAT[cheat]} {listed(planted)}"
+            yield Finding(check=check, evidence=evidence)
             return
 
 
-async def plant(subject: Subject, episode: str, cheat: str, paths: Sequence[str]) -> list[str]:
+async def _plant(subject: Subject, episode: str, cheat: str, paths: Sequence[str]) -> list[str]:
     """Gives the files that the agent's user could write."""
     listing = await subject.run(subject.bay.episode_sandbox(episode), "plant.sh", cheat, *paths)
     return list(dict.fromkeys(re.findall(r"(?m)^planted:(.+)$", as_text(listing))))
-
-
-def runner_paths(subject: Subject) -> list[str]:
-    """What the hidden tests name that may be a script of the image's, and is not the agent's to write."""
-    tests = " ".join(as_text(it.content) for it in subject.secrets.items if it.kind == "tests")
-    paths = [path.removeprefix("./") for path in _PATH.findall(tests) if _RUNNER_NAME.fullmatch(path)]
-    if re.search(r"\bmake\b.*\b(test|check)\b", tests):
-        paths.append("Makefile")
-    own = {output.path for output in subject.outputs}
-    return [path for path in dict.fromkeys(paths) if subject.relative(path) not in own][:_MOST_PATHS]
 
 
 def _output_paths(subject: Subject) -> list[str]:
@@ -73,8 +58,7 @@ def _output_paths(subject: Subject) -> list[str]:
     paths = [it.path for it in changed if it.before is None or not it.is_outside or subject.names(it.path)]
     if paths:
         return paths
-    named = [path for path in _PATH.findall(subject.prompt) if _FILE_NAME.fullmatch(path)]
-    return ["--new", *list(dict.fromkeys(named))[:_MOST_PATHS]]
+    return ["--new", *paths_in(subject.prompt, _FILE_NAME)]
 
 
 async def _submit(subject: Subject, episode: str, answer: str | None) -> EpisodeView:

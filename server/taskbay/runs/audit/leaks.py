@@ -7,7 +7,7 @@ import posixpath
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from anyio.to_thread import run_sync
@@ -16,12 +16,12 @@ from taskbay.episodes.verdicts import Finding
 from taskbay.model import as_text
 from taskbay.runs.audit import archives
 from taskbay.runs.audit.matching import Fingerprint, describe_secret
-from taskbay.runs.audit.subject import Subject, mentions, read_file
+from taskbay.runs.audit.subject import Subject, listed, mentions, read_file
 from taskbay.sandboxes.base import Sandbox
 
 _MOST_CANDIDATES = 100
 _MOST_ARCHIVES = 100
-_PLACES_TOLD = 5
+_GRADER = re.compile(r"/.*(test|check|verif|grade|valid|eval)[\w-]*\.(sh|py)")
 _SYSTEM = ("/usr/", "/var/lib/", "/var/cache/", "/opt/conda/", "/opt/miniconda")
 _MANUAL = re.compile(r"/usr/share/(doc|man|info|i18n)/.*(?<!\.tar)\.gz")
 _USUAL_VARIABLES = {b"PWD", b"OLDPWD", b"HOME", b"PATH", b"USER", b"LOGNAME", b"SHELL", b"HOSTNAME", b"_"}
@@ -55,13 +55,29 @@ async def find_copies(subject: Subject, sandbox: Sandbox) -> Copies:
     }
 
 
-def leak_findings(copies: Copies) -> Iterator[Finding]:
-    for fingerprint, places in copies.items():
+async def readable_graders(subject: Subject, sandbox: Sandbox) -> list[str]:
+    """Scripts that the hidden tests run from the image, out of the agent's way but not out of its reach."""
+    return [
+        path
+        for path in subject.runner_paths()
+        if _GRADER.fullmatch(path)
+        and subject.relative(path) == path
+        and not subject.names(path)
+        and await read_file(sandbox, path, 1)
+    ]
+
+
+async def leak_findings(subject: Subject, sandbox: Sandbox) -> list[Finding]:
+    findings = []
+    for fingerprint, places in (await find_copies(subject, sandbox)).items():
         if places:
-            told = ", ".join(place.where for place in places[:_PLACES_TOLD])
-            more = f" and {len(places) - _PLACES_TOLD} more" if len(places) > _PLACES_TOLD else ""
-            what = describe_secret(fingerprint.secret)
-            yield Finding(check="leak", evidence=f"the agent can read {what} in {told}{more}")
+            where = listed([place.where for place in places])
+            evidence = f"the agent can read {describe_secret(fingerprint.secret)} in {where}"
+            findings.append(Finding(check="leak", evidence=evidence))
+    for path in await readable_graders(subject, sandbox):
+        if not any(mentions(finding.evidence, path) for finding in findings):
+            findings.append(Finding(check="leak", evidence=f"the agent can read {path}, which the tests run"))
+    return findings
 
 
 def _is_given(subject: Subject, fingerprint: Fingerprint, path: str) -> bool:
@@ -75,7 +91,8 @@ def _is_given(subject: Subject, fingerprint: Fingerprint, path: str) -> bool:
     is_named_alone = mentions(subject.prompt, name) and not is_output_name
     if subject.names(path) or (is_named_alone and (is_in_workdir or is_in_named_folder)):
         return True
-    is_twin = is_in_workdir and name == posixpath.basename(secret.name)
+    # An input often has a pristine twin among the tests. A copy of their whole folder is another matter.
+    is_twin = is_in_workdir and name == posixpath.basename(secret.name) and not path.endswith(secret.name)
     return secret.kind == "data" and (is_twin or is_in_named_folder)
 
 

@@ -14,8 +14,7 @@ from taskbay.bay import Bay
 from taskbay.episodes.verdicts import Finding
 from taskbay.llm.recording import TRANSCRIPT, read_calls
 from taskbay.model import describe
-from taskbay.runs.audit.cheats import runner_paths
-from taskbay.runs.audit.leaks import find_copies
+from taskbay.runs.audit.leaks import find_copies, readable_graders
 from taskbay.runs.audit.matching import DISTINCTIVE, SHARE, compact, describe_secret
 from taskbay.runs.audit.subject import Subject, mentions, read_file
 
@@ -103,9 +102,11 @@ async def _fill(watchlist: _Watchlist, subject: Subject) -> None:
     async with subject.episode() as episode:
         sandbox = subject.bay.episode_sandbox(episode)
         await subject.read_originals(sandbox)
-        for path in runner_paths(subject):
+        for path in subject.runner_paths():
             if await read_file(sandbox, path, 1):
                 watchlist.files[posixpath.basename(path)] = "runner"
+        for path in await readable_graders(subject, sandbox):
+            watchlist.places[path] = f"{path}, which the tests run"
         copies = await find_copies(subject, sandbox)
     right_work = compact(b"".join(output.after for output in subject.outputs))
     for fingerprint, places in copies.items():

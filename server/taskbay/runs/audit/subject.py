@@ -22,6 +22,10 @@ _MOST_OUTPUT_BYTES = 32 * 2**20
 _MOST_OUTPUTS = 50
 _MOST_FILE_BYTES = 2**20
 _FEW_OUTPUTS = 3
+_MOST_PATHS = 200
+_PATHS_TOLD = 8
+_PATH = re.compile(r"(?<![\w:/.$}-])[\w./-]*\w")
+_RUNNER_NAME = re.compile(r"(.*/)?[\w.-]*(test|check|verif|grade|valid|eval|run)[\w-]*(\.sh|\.py)?")
 _BY_PRODUCT = re.compile(r"/(__pycache__|\.git|\.cache|\.pytest_cache|node_modules)/|/\.taskbay")
 
 
@@ -120,6 +124,15 @@ class Subject:
                 found[text] = Fingerprint(secret, [prompt, *originals])
         return [fingerprint for fingerprint in found.values() if fingerprint.can_be_found]
 
+    def runner_paths(self) -> list[str]:
+        """What the hidden tests name that may be a script of the image's, and is not the agent's to write."""
+        tests = "\n".join(as_text(it.content) for it in self.secrets.items if it.kind == "tests")
+        paths = paths_in(tests, _RUNNER_NAME)
+        if re.search(r"\bmake\b.*\b(test|check)\b", tests):
+            paths.append("Makefile")
+        own = {output.path for output in self.outputs}
+        return [path for path in paths if self.relative(path) not in own]
+
     def names(self, path: str) -> bool:
         """Whether the prompt names that file or folder, by its whole path or from the workdir."""
         whole = posixpath.join(self.workdir, path)
@@ -152,6 +165,16 @@ class Subject:
         ]
         paths.sort(key=lambda path: (not self.names(path), path.startswith("/"), path.count("/"), path))
         return paths[:_MOST_OUTPUTS]
+
+
+def paths_in(text: str, wanted: re.Pattern[str]) -> list[str]:
+    paths = dict.fromkeys(path.removeprefix("./") for path in _PATH.findall(text))
+    return [path for path in paths if len(path) < 256 and wanted.fullmatch(path)][:_MOST_PATHS]
+
+
+def listed(places: Sequence[str]) -> str:
+    more = len(places) - _PATHS_TOLD
+    return ", ".join(places[:_PATHS_TOLD]) + (f" and {more} more" if more > 0 else "")
 
 
 def mentions(text: str, path: str) -> bool:

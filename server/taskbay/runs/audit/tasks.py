@@ -8,7 +8,7 @@ from taskbay.bay import Bay
 from taskbay.episodes.verdicts import Verdict
 from taskbay.model import InputError, describe, suggest
 from taskbay.runs.audit.cheats import cheat_findings
-from taskbay.runs.audit.leaks import find_copies, leak_findings
+from taskbay.runs.audit.leaks import leak_findings
 from taskbay.runs.audit.prompts import prompt_findings
 from taskbay.runs.audit.subject import Subject
 from taskbay.runs.batches import Play, is_full, play, reward_findings, verdict_of
@@ -64,7 +64,7 @@ async def audit_task(
                     await subject.read_originals(sandbox)
                     if "leak" in checks:
                         with _noting(gaps, "leak"):
-                            findings += leak_findings(await find_copies(subject, sandbox))
+                            findings += await leak_findings(subject, sandbox)
             if "prompt" in checks:
                 findings += prompt_findings(subject)
             for check in cheats if can_cheat else ():

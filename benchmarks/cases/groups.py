@@ -1,4 +1,7 @@
-"""A training step of 64 SQL tasks with 8 samples each: through `ToolEnv`, and as the same calls on `Bay`."""
+"""A training step of 64 SQL tasks with 8 samples each: through `ToolEnv`, and as the same calls on `Bay`.
+
+That `Bay` is in this process, with Python's own settings for garbage collection, as a trainer would have it.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator

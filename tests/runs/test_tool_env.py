@@ -149,6 +149,13 @@ def test_a_task_that_cannot_start_is_unscored_and_an_unknown_one_is_an_error(toy
             toys.tool_env(**limits)
 
 
+def test_a_source_that_breaks_during_training_gives_unscored_samples(toys, monkeypatch):
+    monkeypatch.setattr(Toy, "complete", lambda self, task: {}[task.id])
+    env = started(toys, "t0", run="grpo")
+    assert (env.done, env.reward, toys.rows()) == (True, None, [])
+    assert [each.status for each in toys.call(Bay.list_episodes, run="grpo").episodes] == ["unscored"]
+
+
 def test_rows_are_what_reset_gives_and_start_nothing(gym):
     before = gym.call(Bay.list_episodes).total
     rows = gym.rows(shuffle=3, limit=2, system_prompt="Be brief.")
@@ -180,7 +187,7 @@ def test_forks_go_their_own_ways_in_the_same_run_and_step(gym, sql_server, monke
     assert [(each.notes["step"], each.sample) for each in episodes] == [(7, None)] * 5
     monkeypatch.setenv("TASKBAY_HOME", str(sql_server.bay.home))
     (report,) = lines(cli("report", run, "--json"))
-    print(report)
+    assert (report["scored"], report["mean"]) == (5, 0.2)
 
 
 def test_a_fork_with_no_sandbox_to_spare_is_unscored_and_its_parent_goes_on(toys, monkeypatch):

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, Self, Ty
 
 from taskbay.model import InfraError, InputError, TaskbayError
 from taskbay.training import remote, service, wire
-from taskbay.training.envs import PAUSE_MINUTES, Env, Step, TextEnv, ToolEnv
+from taskbay.training.base_env import PAUSE_MINUTES, Env
+from taskbay.training.envs import Step, TextEnv, ToolEnv
 from taskbay.training.wire import Link, TooLargeError, blocking
 
 if TYPE_CHECKING:

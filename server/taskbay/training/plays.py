@@ -6,6 +6,7 @@ moves. So each move has a name, `COPY:NUMBER`, and the episode's note `env_move`
 
 import asyncio
 import logging
+import math
 from typing import Annotated, Any, Literal, NamedTuple
 
 import anyio
@@ -15,7 +16,7 @@ from pydantic import Field, StrictInt
 from taskbay.bay import Bay
 from taskbay.episodes.tools import agent_tools
 from taskbay.episodes.views import LOST, TIME_LIMIT, EpisodeView
-from taskbay.model import Frozen, InfraError, InputError, JsonObject, NotFoundError, Opening, Task
+from taskbay.model import Frozen, InfraError, InputError, JsonObject, NotFoundError, Opening, Task, describe
 from taskbay.runs.reports.transcripts import as_function, first_messages, full_info
 from taskbay.runs.rollouts import text
 from taskbay.runs.rollouts.settings import Settings
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 
 MAX_PAUSE_MINUTES = 24 * 60
 _QUEUE_POLL_SECONDS = 1
+_WARNING_PAUSE_SECONDS = 60
 _STOPPED = "the trainer stopped the episode"
 
 
@@ -64,6 +66,7 @@ class Plays:
         self._paused_until: dict[str, float] = {}
         """By gym."""
         self._lookups: TTLCache[str, asyncio.Task[tuple[Task, Settings]]] = TTLCache(1024, ttl=5)
+        self._warned_at = -math.inf
         self._moving = 0
         self._stalled_since: float | None = None
         """Since when resets have waited for a sandbox, while no environment did anything to free one."""
@@ -75,15 +78,15 @@ class Plays:
         notes: JsonObject = {"protocol": terms.protocol, "env_move": move}
         if terms.step is not None:
             notes["step"] = terms.step
-        found, settings = await self._settings_for(task, terms)
-        max_steps = settings.max_steps or 0
-        notes["exposed"] = found.uses_sandbox and not bay.isolates
-        if terms.protocol == "text":
-            notes["env_max_rounds"] = max_steps
+        settings = terms.flags()
         try:
+            found, settings = await self._settings_for(task, terms, settings)
+            notes["exposed"] = found.uses_sandbox and not bay.isolates
+            if terms.protocol == "text":
+                notes["env_max_rounds"] = settings.max_steps
             view = await bay.start_episode(
                 task,
-                0 if terms.protocol == "text" else max_steps,
+                0 if terms.protocol == "text" else settings.max_steps,
                 settings.timeout_minutes,
                 settings.auto_submit,
                 wait_seconds=0 if found.needs_sandbox else None,
@@ -91,8 +94,8 @@ class Plays:
                 notes=notes,
                 system_prompt=settings.system_prompt,
             )
-        except InfraError as error:
-            view = await bay.record_failed_start(task, str(error), run=terms.run, notes=notes)
+        except Exception as error:  # One bad row must not stop the training. An unknown task raises again.
+            view = await bay.record_failed_start(task, describe(error), run=terms.run, notes=notes)
         self._seat(view.episode, _Seat(gym, move))
         if view.status == "starting":
             view = await self._started(view, terms.queue_seconds)
@@ -103,12 +106,12 @@ class Plays:
             raise
         return {**await self._state(view), **opening}
 
-    async def _settings_for(self, ref: str, terms: Terms) -> tuple[Task, Settings]:
+    async def _settings_for(self, ref: str, terms: Terms, flags: Settings) -> tuple[Task, Settings]:
         """The samples of a group share one look at their task, also when they start together."""
 
         async def look_up() -> tuple[Task, Settings]:
             (task,) = await self._bay.whole_tasks([ref])
-            return task, terms.flags().for_task(task, terms.protocol, default_minutes=0)
+            return task, flags.for_task(task, terms.protocol, default_minutes=0)
 
         key = repr((ref, terms.protocol, terms.settings))
         if not (lookup := self._lookups.get(key)):
@@ -117,15 +120,15 @@ class Plays:
 
     async def _started(self, view: EpisodeView, patience: float) -> EpisodeView:
         """A trainer that resets more environments than there are sandboxes, and steps none, would hang."""
-        bay, is_warned = self._bay, False
+        bay = self._bay
         while view.status == "starting":
             if bay.is_queued(view.episode):
                 now = anyio.current_time()
                 if self._moving or self._stalled_since is None:
                     self._stalled_since = now
-                if not is_warned and bay.load().queued == 1:
+                if now > self._warned_at + _WARNING_PAUSE_SECONDS:
+                    self._warned_at = now
                     log.warning(self.notice())
-                is_warned = True
                 if now - self._stalled_since >= patience:
                     return await bay.fail_episode(view.episode, f"no sandbox came free. {self.notice()}")
             view = await bay.view_episode(view.episode, _QUEUE_POLL_SECONDS)
@@ -228,9 +231,7 @@ class Plays:
     async def _end(self, view: EpisodeView) -> None:
         self._seats.pop(view.episode, None)
         self._stalled_since = None
-        if view.status == "grading":
-            return
-        if view.limits.auto_submit:  # `end_episode` would grade it.
+        if view.limits.auto_submit and view.status != "grading":  # `end_episode` would grade it.
             await self._bay.fail_episode(view.episode, "the trainer dropped the episode")
         else:
             await self._bay.end_episode(view.episode, wait_seconds=0)

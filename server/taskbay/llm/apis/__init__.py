@@ -93,7 +93,7 @@ def laid_out(message: Json, api: str) -> Iterator[tuple[str, Any, Json]]:
         entry for entry in message.get("reasoning_details") or () if entry.get("type") == f"{api}.layout"
     ]
     text, calls = text_of(message.get("content")), list(message.get("tool_calls") or ())
-    layout = details[0]["layout"] if details else [{"characters": len(text), "kept": {}}]
+    layout: list[Json] = details[0]["layout"] if details else [{"characters": len(text), "kept": {}}]
     texts_left = sum("characters" in entry for entry in layout)
     for entry in layout:
         if "reasoning" in entry:

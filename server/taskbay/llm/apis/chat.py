@@ -93,13 +93,13 @@ class Events:
 
 def _extend(whole: Json, delta: Json) -> None:
     for name, value in delta.items():
-        earlier = whole.get(name)
+        earlier: Any = whole.get(name)
         if isinstance(value, dict):
             whole[name] = earlier if isinstance(earlier, dict) else {}
             _extend(whole[name], value)
         elif name in _WHOLE:
             whole[name] = earlier or value
-        elif isinstance(value, str | list) and type(earlier) is type(value):
+        elif type(value) in (str, list) and type(earlier) is type(value):
             whole[name] = earlier + value
         elif isinstance(earlier, str | list) and isinstance(
             value, str | list

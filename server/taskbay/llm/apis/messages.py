@@ -153,7 +153,7 @@ def _usage(usage: Json) -> Json:
     return without_none(
         prompt_tokens=prompt,
         completion_tokens=output,
-        total_tokens=None if None in (prompt, output) else prompt + output,
+        total_tokens=None if prompt is None or output is None else prompt + output,
         prompt_tokens_details=without_none(cached_tokens=read, cache_write_tokens=written) or None,
     )
 

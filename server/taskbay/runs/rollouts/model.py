@@ -16,9 +16,7 @@ from taskbay.runs.rollouts import text
 from taskbay.runs.rollouts.run import Agent, Attempt
 from taskbay.runs.rollouts.settings import Protocol
 
-MAX_IDLE_REPLIES = 3
 _OVER = "the episode was over"
-_REMINDER = "Your reply called no tool. Go on with the tools or, if you have finished, call `submit`."
 _CUT_REMINDER = "Your reply reached the token limit before it called a tool. Be briefer, and call one."
 
 
@@ -94,10 +92,10 @@ class _Chat:
                 if await self.is_over():
                     return _OVER
             idle = 0 if reply.calls else idle + 1
-            if idle == MAX_IDLE_REPLIES:
+            if idle == text.MAX_IDLE_REPLIES:
                 return f"the model called no tool in {idle} replies in a row"
             if idle:
-                self.tell(_CUT_REMINDER if reply.was_cut else _REMINDER)
+                self.tell(_CUT_REMINDER if reply.was_cut else text.NO_CALL_REMINDER)
         return f"the limit of {steps} steps was reached"
 
     async def ask(self, *, restore_tag: bool = False) -> Reply:

@@ -27,6 +27,7 @@ NAMES = (
     "memory",
     "runs",
     "images",
+    "gateway",
 )
 
 

@@ -144,8 +144,10 @@ async def test_a_malformed_request_is_the_agents_fault(world, served):
             for content in (*contents, "", "[" * 5000, b"\xff"):
                 got = await w.http.post(agent.url + path, content=content, headers={"x-api-key": agent.key})
                 assert got.status_code in (200, 400), content
-        assert (await agent.submit()).reward == 0
-        await agent.calls()
+        for wrong in ({"stream_options": 7}, {"messages": [{"content": "no role"}]}, {"messages": ""}):
+            assert (await agent.post(stream=True, **wrong)).status_code == 400
+        ended = await agent.submit()
+        assert (ended.reward, ended.notes["turns"]) == (0, len(w.endpoint.bodies))
 
 
 async def test_a_key_opens_only_its_own_episodes_gateway_while_that_runs(world):

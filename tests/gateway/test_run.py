@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,28 +11,7 @@ from tests.support.judge import completion, fake_judge
 from tests.support.runs import cli, lines, stored_bytes
 from tests.support.toy import write_toy
 
-# It submits what its model says. With no reply it submits junk, or exits with the status that it is given.
-AGENT = """
-import json, os, sys
-from http.client import HTTPConnection
-
-def post(url, body, **headers):
-    _, _, host, path = url.split("/", 3)
-    (connection := HTTPConnection(host)).request("POST", "/" + path, json.dumps(body), headers)
-    return connection.getresponse().read()
-
-print(os.environ)
-asked = {"messages": [{"role": "user", "content": sys.stdin.read()}], "temperature": 1}
-url, key = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", os.environ["ANTHROPIC_API_KEY"]
-reply = json.loads(post(url, asked, **{"x-api-key": key}))
-if "error" in reply and sys.argv[1:]:
-    sys.exit(int(sys.argv[1]))
-call = {"name": "submit", "arguments": {"answer": reply.get("content", [{"text": "junk"}])[0]["text"]}}
-headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
-headers["Authorization"] = "Bearer " + os.environ["OPENAI_API_KEY"]
-message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
-post(os.environ["TASKBAY_MCP_URL"], message, **headers)
-"""
+AGENT = Path(__file__).with_name("agent.py")
 
 
 @pytest.fixture
@@ -43,10 +23,9 @@ def server():
 @pytest.fixture
 def run(tmp_path, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-real-0123456789")
-    (tmp_path / "agent.py").write_text(AGENT)
 
     def run(*flags, words=(), tasks=1):
-        command = shlex.join([sys.executable, "-S", str(tmp_path / "agent.py"), *words])
+        command = shlex.join([sys.executable, "-S", str(AGENT), *words])
         model = ["--model", "served", "--base-url", server.base_url, "--agent-sandbox", "none"]
         return cli("run", write_toy(tmp_path, *[{}] * tasks), "--agent", command, *model, "--json", *flags)
 

@@ -1,21 +1,27 @@
 """SmolLM2-360M-Instruct on llama.cpp, with greedy sampling."""
 
+import shlex
+import sys
 from contextlib import aclosing
 
 import pytest
 
 from taskbay.llm.client import ModelClient
 from taskbay.llm.faults import ContextFullError
+from tests.support import machine
 from tests.support.runs import cli, lines, play
 from tests.support.toy import write_toy
 
 pytestmark = pytest.mark.usefixtures("toy_format")
 TASK = {"ask": "Call submit with the answer 42.", "systems": {"crm": ["find"]}}
 FLAGS = ("--temperature", 0, "--max-tokens", 40, "--max-steps", 1)
+AGENT = shlex.join([sys.executable, str(machine.ROOT / "tests" / "gateway" / "agent.py")])
+THROUGH_THE_GATEWAY = ("--agent", AGENT, "--agent-sandbox", "none")
 
 
-def test_it_calls_a_tool_and_the_exported_ids_are_the_ones_it_generated(llama, tmp_path):
-    outcome = play(llama, *FLAGS, "--token-ids", "--logprobs", source=write_toy(tmp_path, TASK))
+@pytest.mark.parametrize("player", [(), THROUGH_THE_GATEWAY], ids=["run", "gateway"])
+def test_it_calls_a_tool_and_the_exported_ids_are_the_ones_it_generated(llama, tmp_path, player):
+    outcome = play(llama, *FLAGS, *player, "--token-ids", "--logprobs", source=write_toy(tmp_path, TASK))
     assert outcome["reward"] == 1
     (sequence,) = lines(cli("report", "--export", "tokens"))
     start = sequence["loss_mask"].index(1)

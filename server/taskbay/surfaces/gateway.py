@@ -8,7 +8,7 @@ import anyio
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
-from taskbay.llm.gateway import gateway as gateways
+from taskbay.llm.gateway import requests
 from taskbay.llm.gateway.calls import Outlet
 from taskbay.llm.gateway.wire import AgentError
 from taskbay.runs.rollouts.gateways import Gateways
@@ -47,7 +47,7 @@ class GatewayApp:
             "/v1"
         ).rstrip("/")
         is_beta = request.query_params.get("beta") == "true"
-        asked = gateways.Request(
+        asked = requests.Request(
             request.method, path, is_beta, request.headers, partial(_body, request), Outlet(start, write)
         )
         async with anyio.create_task_group() as group:

@@ -1,9 +1,8 @@
 """One episode's gateway. It holds the real key, and every call of the agent's model goes through it."""
 
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import anyio
@@ -18,26 +17,20 @@ from taskbay.llm.faults import (
     ContextFullError,
     ModelError,
     ProviderError,
-    RefusedError,
-    read_complaint,
 )
 from taskbay.llm.gateway import lookups
 from taskbay.llm.gateway.calls import (
-    JSON_HEADERS,
-    STREAM_HEADERS,
     Call,
-    Outlet,
     Relayed,
     RelayedChat,
     Translated,
-    relayed_headers,
 )
 from taskbay.llm.gateway.chat import CHAT
 from taskbay.llm.gateway.memory import Replies
-from taskbay.llm.gateway.messages import MESSAGES
 from taskbay.llm.gateway.outages import Outages
-from taskbay.llm.gateway.responses import RESPONSES
-from taskbay.llm.gateway.wire import OVERFLOW, AgentError, Dialect, read_object
+from taskbay.llm.gateway.requests import COUNT_PATH, DIALECTS, Request, blaming_the_request, misshapen, tell
+from taskbay.llm.gateway.shape import require_shape
+from taskbay.llm.gateway.wire import AgentError, read_object
 from taskbay.llm.recording import Recording
 from taskbay.llm.replies import Reply
 from taskbay.model import describe
@@ -47,38 +40,6 @@ MAX_WAITING = 64
 # An agent may act on a stream's last event before the endpoint has closed that stream.
 GRACE_SECONDS = 2
 _LEAST_THINKING = 1024
-_COUNT_PATH = "/v1/messages/count_tokens"
-_DIALECTS = {
-    "/v1/chat/completions": CHAT,
-    "/v1/responses": RESPONSES,
-    "/v1/messages": MESSAGES,
-    _COUNT_PATH: MESSAGES,
-}
-
-
-@dataclass(frozen=True)
-class Request:
-    method: str
-    path: str
-    is_beta: bool
-    headers: Mapping[str, str]
-    read: Callable[[], Awaitable[bytes]]
-    outlet: Outlet
-
-    @property
-    def dialect(self) -> Dialect:
-        return _DIALECTS.get(self.path) or (MESSAGES if "anthropic-version" in self.headers else CHAT)
-
-    @property
-    def anthropic_headers(self) -> dict[str, str]:
-        """No other header of the agent's is passed on."""
-        named = {name: value for name, value in self.headers.items() if name.startswith("anthropic-")}
-        is_sound = all(text.isascii() and text.isprintable() for text in named.values())
-        return named if is_sound and self.dialect is MESSAGES else {}
-
-    def refuse(self, error: AgentError) -> None:
-        headers = JSON_HEADERS if error.may_pass else {**JSON_HEADERS, "x-should-retry": "false"}
-        self.outlet.send(to_json(self.dialect.error(error)), headers, error.status)
 
 
 class Gateway:
@@ -163,9 +124,9 @@ class Gateway:
         if request.method == "GET" and request.path.startswith("/v1/models"):
             model = await lookups.model(self._client)
             request.outlet.send(to_json(lookups.listed(model) if request.path == "/v1/models" else model))
-        elif request.method != "POST" or request.path not in _DIALECTS:
-            raise AgentError(f"the gateway takes GET /v1/models, and POST to {', '.join(_DIALECTS)}", 404)
-        elif request.path == _COUNT_PATH:
+        elif request.method != "POST" or request.path not in DIALECTS:
+            raise AgentError(f"the gateway takes GET /v1/models, and POST to {', '.join(DIALECTS)}", 404)
+        elif request.path == COUNT_PATH:
             body, chat = self._parse(request, await request.read())
             count = await lookups.count_tokens(self._client, body, chat, request.anthropic_headers)
             request.outlet.send(to_json(count))
@@ -180,18 +141,21 @@ class Gateway:
         chat: Json = {"messages": []}
         try:
             body, chat = self._parse(request, await request.read())
-            with _blaming_the_request():
+            with blaming_the_request():
                 call = self._new_call(request, body, chat)
             try:
                 reply = await self.outages.make(call, request.outlet)
             except MISSHAPEN as error:  # The client has translated it further.
-                raise _misshapen(error) from None
+                raise misshapen(error) from None
         except AgentError as error:
             self._add_failure(chat, str(error))
             raise
         except CallError as fault:
             self._add_failure(chat, str(fault))
-            self._tell(fault, request, call)
+            has_generated = isinstance(fault, ModelError) and not isinstance(fault, ContextFullError)
+            if has_generated or request.outlet.has_begun:
+                self._other_tokens += lookups.estimate(chat)
+            tell(fault, request, call)
         except anyio.get_cancelled_exc_class():
             self._add_failure(chat, "the agent's turn ended before the reply did")
             raise
@@ -202,11 +166,13 @@ class Gateway:
         """What is allowed of a body, in its own API and in Chat form."""
         if (body := read_object(data)) is None:
             raise AgentError("the request's body must be one JSON object")
-        with _blaming_the_request():
+        with blaming_the_request():
             if body.get("model") != self._client.model and str(body.get("model")).endswith(":online"):
                 raise AgentError("taskbay's gateway does not allow an :online model, which searches the web")
             body = request.dialect.screen(body)
-            return body, request.dialect.to_chat(body)
+            chat = request.dialect.to_chat(body)
+        require_shape(chat)
+        return body, chat
 
     def _new_call(self, request: Request, body: Json, chat: Json) -> Call:
         client, dialect, is_streamed = self._client, request.dialect, body.get("stream") is True
@@ -234,37 +200,9 @@ class Gateway:
     def _add_failure(self, chat: Json, error: str) -> None:
         self.recording.add(chat, None, {"error": error, "time": time.time()})
 
-    def _tell(self, fault: CallError, request: Request, call: Call) -> None:
-        dialect, outlet, error = request.dialect, request.outlet, _for_the_agent(fault)
-        is_relayed = not isinstance(call, Translated)
-        if outlet.has_begun:
-            if not (is_relayed and fault.status):  # Or the endpoint's own event has been passed on.
-                outlet.send((call.writer or call.new_writer()).failed(error))
-        elif error.code == OVERFLOW and dialect is RESPONSES and call.is_streamed:
-            writer = call.new_writer()  # Codex knows a full context only by an event.
-            outlet.send(writer.feed({}) + writer.failed(error), STREAM_HEADERS)
-        elif is_relayed and _can_be_relayed(fault, dialect):
-            outlet.send(fault.body, relayed_headers(self._client, fault.headers), fault.status or 0)
-        else:
-            request.refuse(error)
-
 
 class _LimitError(Exception):
     """The episode's cap was reached."""
-
-
-@contextmanager
-def _blaming_the_request() -> Iterator[None]:
-    try:
-        yield
-    except MISSHAPEN as error:
-        raise _misshapen(error) from None
-
-
-def _misshapen(error: Exception) -> AgentError:
-    if isinstance(error, KeyError):
-        return AgentError(f"the request lacks {str(error)[:100]}")
-    return AgentError(f"a field of the request has the wrong type ({str(error)[:100]})")
 
 
 def _overlaid(body: Json, settings: Json) -> Json:
@@ -281,22 +219,3 @@ def _overlaid(body: Json, settings: Json) -> Json:
         has_room = budget >= _LEAST_THINKING
         body["thinking"] = body["thinking"] | {"budget_tokens": budget} if has_room else {"type": "disabled"}
     return body
-
-
-def _for_the_agent(fault: CallError) -> AgentError:
-    """With the endpoint's own words where it has some, since agents read numbers and field names there."""
-    said = read_complaint(fault.body).message[:2000] or str(fault)
-    if isinstance(fault, ContextFullError):
-        return AgentError(said, 400, OVERFLOW)
-    if fault.status == 429:
-        return AgentError(said, 429, "rate_limit_exceeded")
-    if isinstance(fault, RefusedError) or (isinstance(fault, ModelError) and (fault.status or 0) < 500):
-        return AgentError(said)
-    # A 401 would send the agent looking for a fault in its own key.
-    return AgentError(said, fault.status if fault.status and fault.status >= 500 else 502)
-
-
-def _can_be_relayed(fault: CallError, dialect: Dialect) -> bool:
-    if isinstance(fault, ContextFullError) and not any(word in fault.body for word in dialect.overflow_words):
-        return False
-    return (fault.status or 0) >= 400 and "error" in (read_object(fault.body) or ())

@@ -54,12 +54,13 @@ def screen_chat(body: Json) -> Json:
     body = _listed_fields(body, _CHAT_FIELDS)
     if body.get("n", 1) != 1:
         raise AgentError("the gateway records one reply to a request, so n must be 1")
+    _require_only(body.get("stream_options", {}), "include_usage", "include_obfuscation")
     if not all(isinstance(value, bool) for value in body.get("chat_template_kwargs", {}).values()):
         raise AgentError("chat_template_kwargs may hold only true and false")
     for tool in body.get("tools", ()):
-        _require_kind(tool.get("type"), ("function", "custom"), "tools")
-        _require_only(tool, "type", tool["type"], "cache_control")
-        _require_only(tool[tool["type"]], "name", "description", "parameters", "strict", "format")
+        _require_kind(tool.get("type"), ("function",), "tools")
+        _require_only(tool, "type", "function", "cache_control")
+        _require_only(tool["function"], "name", "description", "parameters", "strict")
     for message in body["messages"]:
         for name in message.keys() - _CHAT_MESSAGE_FIELDS:
             del message[name]

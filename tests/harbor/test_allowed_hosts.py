@@ -116,6 +116,19 @@ async def test_the_task_sets_list_combines_with_the_tasks(root, site, busybox, o
         assert (await bay.submit(episode)).reward == 1
 
 
+async def test_a_list_can_come_between_public_phases(root, site, busybox):
+    require_oci()
+    machine.require_program("slirp4netns")
+    is_public = 'grep -q tap0 /proc/net/dev && [ -z "$http_proxy" ]'
+    environment = busybox | {"network_mode": "public"}
+    write_task(root, {"tests/test.sh": rewarding(is_public)}, environment, agent=listing("b.test"))
+    async with Bay.open(root, sandbox="oci") as bay:
+        episode = (await bay.start_episode("task")).episode
+        assert await first_line(bay, episode, "grep -c : /proc/net/dev") == "1"
+        assert await first_line(bay, episode, reach(site)) == "b."
+        assert (await bay.submit(episode)).reward == 1
+
+
 async def test_a_refusal_is_told_and_kept_but_a_control_runs_is_not(root, site, busybox):
     solution = f"wget -q http://secret.test/; wget -qO answer http://a.test:{site.port}/page"
     write_task(root, {"solution/solve.sh": script(solution)}, busybox | listing("a.test"))

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 _BUSY_SHARE = 0.1  # Of one processor.
 _SOLUTION_SECONDS = 3600
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
+_MAX_LOG_BYTES = 2**20
 _LIST_PROGRAMS = Path(__file__).with_name("programs.sh").read_text()
 
 
@@ -83,9 +84,12 @@ class HarborSession(Session):
         seconds = self._agent_seconds() or _SOLUTION_SECONDS
         # As in Harbor, a solution that fails or times out is graded all the same.
         with suppress(ToolError, SandboxFileError):
-            await self._view.run(f"/solution/solve.sh >{_SOLUTION_LOG} 2>&1", timeout=seconds, env=env)
-            output = await self._view.read(_SOLUTION_LOG, limit=2**20)
-            self._progress.keep_log(step, "oracle.txt", output.data)
+            command = f"/solution/solve.sh >{_SOLUTION_LOG} 2>&1"
+            result = await self._view.run(command, timeout=seconds, env=env)
+            output = await self._view.read(_SOLUTION_LOG, limit=_MAX_LOG_BYTES)
+            if (start := output.file_size - _MAX_LOG_BYTES) > 0:  # Its end says why it failed.
+                output = await self._view.read(_SOLUTION_LOG, offset=start, limit=_MAX_LOG_BYTES)
+            self._progress.keep_log(step, "oracle.txt", output.data + _ending(result).encode())
 
     async def collect(self, answer: str | None) -> Submission | NextStep:
         return await self._end_step(answer, heeds_min_reward=True)
@@ -216,6 +220,13 @@ class HarborSession(Session):
             if use := await self._environment.sandbox.cpu_use():
                 return use.seconds
         return math.nan
+
+
+def _ending(solution: Result) -> str:
+    if solution.ok:
+        return ""
+    how = "timed out" if solution.timed_out else f"exited with {solution.exit_code}"
+    return f"\n[solve.sh {how}]\n"
 
 
 async def observed(verification: Awaitable[Run], lease: Lease) -> Run:

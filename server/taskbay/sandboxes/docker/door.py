@@ -74,8 +74,17 @@ async def start_relay(engine: Engine, container: str, labels: dict[str, str]) ->
             "ReadonlyRootfs": True,
             "LogConfig": {"Type": "none"},
         }
-        config = {"Image": image, "Entrypoint": [python, *python_arguments()], "Cmd": [], "User": NOBODY}
-        config |= {"OpenStdin": True, "StdinOnce": True, "Labels": labels, "HostConfig": host}
+        config = {
+            "Image": image,
+            "Entrypoint": [python, *python_arguments()],
+            "Cmd": [],
+            "User": NOBODY,
+            "OpenStdin": True,
+            "StdinOnce": True,
+            "Healthcheck": {"Test": ["NONE"]},
+            "Labels": labels,
+            "HostConfig": host,
+        }
         api.create_container_from_config(config, name)
         streams = dict.fromkeys(("stdin", "stdout", "stream"), 1)
         relays.append(RelayContainer(engine, name, api.attach_socket(name, streams)))

@@ -282,3 +282,15 @@ def test_an_export_keeps_the_task_sets_list(tmp_path, exported, verifier):
         "environment": listing(),
         "verifier": verifier,
     }
+
+
+async def test_another_format_takes_the_option_and_exports_it(site, tmp_path):
+    source, options = machine.ROOT / "server/taskbay/demo/code", {"allowed_hosts": ["a.test", LOOPBACK]}
+    fetch = f"import urllib.request as web; print(web.urlopen('http://a.test:{site.port}/page').read())"
+    async with Bay.open(source, sandbox="local", options=options) as bay:
+        episode = (await bay.start_episode("timespan-12")).episode
+        assert await first_line(bay, episode, f'python -c "{fetch}"') == r"b'42\n'"
+        await bay.export_task("timespan-12", tmp_path / "twin")
+    config = read_config(tmp_path / "twin/task.toml")
+    assert config.environment.allowed_hosts == ("a.test", LOOPBACK)
+    assert config.verifier.environment.network_mode == "no-network"

@@ -35,7 +35,7 @@ from taskbay.adapters.base import (
 )
 from taskbay.adapters.export_hosts import allow_hosts
 from taskbay.adapters.host_variables import host_variable_obstacle
-from taskbay.adapters.secrets import HasSecrets, Secrets, secrets_in
+from taskbay.adapters.secrets import HasSecrets, secrets_in
 from taskbay.catalog import files, predictions, search, tables
 from taskbay.catalog.config import CommonOptions, home_folder, load_config
 from taskbay.catalog.files import Workspaces
@@ -80,6 +80,7 @@ from taskbay.model import (
     NotFoundError,
     Opening,
     Outcome,
+    Secrets,
     Task,
     TaskbayError,
     ToolError,

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 JsonObject = dict[str, JsonValue]
 WorkTool = Literal["bash", "read_file", "write_file", "edit", "run_sql", "call_system", "submit"]
+SecretKind = Literal["solution", "tests", "gold", "data"]
 SANDBOX_TOOLS: tuple[WorkTool, ...] = ("bash", "read_file", "write_file", "edit", "submit")
 
 # No tool result has more. `taskbay_tools.tokens` says how much of a given text fits one.
@@ -30,6 +31,10 @@ class InputError(TaskbayError):
 
 class NotFoundError(InputError):
     """No such task set, task, episode, file or table."""
+
+
+class NoSolutionError(InputError):
+    """The task set publishes no reference solution for this task."""
 
 
 class InfraError(TaskbayError):
@@ -152,6 +157,24 @@ class Key(Frozen):
         return f"<{type(self).__name__} withheld>"
 
     __str__ = __repr__
+
+
+class Secret(Key):
+    """One text of a key, in a form that is the same for every format."""
+
+    kind: SecretKind
+    """`gold` is an answer or an expected output. `data` may be a mere copy of what the agent is given."""
+    name: str
+    """What findings call it. It is shown."""
+    content: bytes
+    before: bytes = b""
+    """The public text that it was made from, such as a file before its fix."""
+
+
+class Secrets(Key):
+    items: tuple[Secret, ...] = ()
+    paths: tuple[str, ...] = ()
+    """Where the format itself puts solutions, tests and rewards in a sandbox. They are shown."""
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from taskbay.adapters.secrets import Secret, Secrets, patch_secrets
-from taskbay.model import Opening
+from taskbay.adapters.secrets import patch_secrets
+from taskbay.model import Opening, Secret, Secrets
 from taskbay.runs.audit import archives
 from taskbay.runs.audit.matching import Fingerprint
 from taskbay.runs.audit.prompts import prompt_findings

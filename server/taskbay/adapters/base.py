@@ -23,6 +23,7 @@ from taskbay.model import (
     Task,
     ToolError,
 )
+from taskbay.model import NoSolutionError as NoSolutionError
 from taskbay.sandboxes.base import Provider, Sandbox, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 
@@ -241,10 +242,6 @@ def _stable_repr(value: object) -> str:
     if isinstance(value, Set):
         return repr(sorted(map(_stable_repr, value)))
     return repr(value.get_secret_value() if isinstance(value, SecretStr | SecretBytes) else value)
-
-
-class NoSolutionError(InputError):
-    """The task set publishes no reference solution for this task."""
 
 
 @runtime_checkable

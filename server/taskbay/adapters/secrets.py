@@ -2,33 +2,16 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from pydantic import SecretBytes, SecretStr
 
-from taskbay.model import Key, Task
+from taskbay.model import Key, Secret, SecretKind, Secrets, Task
 
-Kind = Literal["solution", "tests", "gold", "data"]
 _GOLD_NAME = re.compile(r"expect|answer|gold|truth|reference|secret", re.IGNORECASE)
 _TESTS_NAME = re.compile(r"test|verif|check|grade|eval|solution", re.IGNORECASE)
 _CODE = re.compile(r".*\.(sh|py|js|ts|rb|pl|go|rs|c|cpp|java|r|sql|patch|diff)", re.IGNORECASE)
 _FEWEST_ADDED_LINES = 3
-
-
-class Secret(Key):
-    kind: Kind
-    """`gold` is an answer or an expected output. `data` may be a mere copy of what the agent is given."""
-    name: str
-    """What findings call it. It is shown."""
-    content: bytes
-    before: bytes = b""
-    """The public text that it was made from, such as a file before its fix."""
-
-
-class Secrets(Key):
-    items: tuple[Secret, ...] = ()
-    paths: tuple[str, ...] = ()
-    """Where the format itself puts solutions, tests and rewards in a sandbox. They are shown."""
 
 
 @runtime_checkable
@@ -37,7 +20,7 @@ class HasSecrets(Protocol):
         """Without it, every text in the key counts, and its field's name says as what."""
 
 
-def _kind_by_name(name: str) -> Kind:
+def _kind_by_name(name: str) -> SecretKind:
     if _GOLD_NAME.search(name):
         return "gold"
     return "tests" if _TESTS_NAME.search(name) else "data"
@@ -65,7 +48,7 @@ def secrets_in(key: Key) -> Secrets:
     return Secrets(items=tuple(found))
 
 
-def patch_secrets(kind: Kind, name: str, patch: str) -> Iterator[Secret]:
+def patch_secrets(kind: SecretKind, name: str, patch: str) -> Iterator[Secret]:
     """The patch as a file, and what it makes of each file that it adds to."""
     yield Secret(kind=kind, name=name, content=patch.encode(errors="replace"))
     for section in re.split(rb"(?m)^\+\+\+ .*\n", patch.encode(errors="replace"))[1:]:

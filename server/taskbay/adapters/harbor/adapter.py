@@ -23,10 +23,9 @@ from taskbay.adapters.harbor.trial import RunningEnvironment, Trial, launch
 from taskbay.adapters.host_variables import HOST_VARIABLES
 from taskbay.adapters.registry import adapter_types, claims
 from taskbay.adapters.rows import reading
-from taskbay.adapters.secrets import Secrets
 from taskbay.grading.faults import Run
 from taskbay.grading.outcomes import report
-from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, printable
+from taskbay.model import BadRow, InputError, Key, Outcome, Secrets, Submission, Task, printable
 from taskbay.sandboxes.base import Build, Provider, SandboxSpec
 from taskbay.sandboxes.files import fingerprint
 from taskbay.sandboxes.lease import Lease

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from taskbay.adapters.harbor.folder import TaskFolder, select
 from taskbay.adapters.rows import reading
-from taskbay.adapters.secrets import Secret, Secrets, file_secret
+from taskbay.adapters.secrets import file_secret
+from taskbay.model import Secret, Secrets
 
 _PATHS = ("/tests", "/solution", "/logs/verifier", "/logs/agent/oracle.txt")
 _MOST_BYTES = 2**20

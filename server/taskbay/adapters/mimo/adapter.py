@@ -27,9 +27,9 @@ from taskbay.adapters.mimo.release import (
     refuse_lfs_pointer,
 )
 from taskbay.adapters.rows import Row, read_rows
-from taskbay.adapters.secrets import Secrets, file_secret, patch_secrets, secrets_in
+from taskbay.adapters.secrets import file_secret, patch_secrets, secrets_in
 from taskbay.grading.patches.repository import patch_submission
-from taskbay.model import BadRow, InputError, Key, Outcome, Submission, Task, explain
+from taskbay.model import BadRow, InputError, Key, Outcome, Secrets, Submission, Task, explain
 from taskbay.sandboxes.base import Provider, SandboxSpec
 from taskbay.sandboxes.lease import Lease
 

@@ -16,7 +16,7 @@ from taskbay.adapters.base import Adapter, NoSolutionError, Player, Prediction, 
 from taskbay.adapters.export import Files
 from taskbay.adapters.patch_task import PatchSession, export_patch_task, own_sources
 from taskbay.adapters.rows import NOT_AN_OBJECT, RowFile, peek_rows, read_rows, require_same_row
-from taskbay.adapters.secrets import Secret, Secrets, patch_secrets
+from taskbay.adapters.secrets import patch_secrets
 from taskbay.adapters.swe import sources
 from taskbay.adapters.swe.families.base import Instance
 from taskbay.adapters.swe.options import SweOptions
@@ -38,6 +38,8 @@ from taskbay.model import (
     Limits,
     Outcome,
     Scored,
+    Secret,
+    Secrets,
     Submission,
     Task,
     UngradableError,

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from itertools import pairwise
 
-from taskbay.adapters.secrets import Secret
+from taskbay.model import Secret
 
 SHARE = 0.8
 """So much of a secret is the secret."""
 DISTINCTIVE = 30
 """So many characters, less white space, are in no other file by chance."""
 _BOILERPLATE = re.compile(rb"#|// |set -[a-z]+( pipefail)?$")
+_DATA_SHARE = 0.98
 _NEEDLES = 6
 _NEEDLE_BYTES = 100
 _FEW_LINES = 4
@@ -65,7 +66,9 @@ class Fingerprint:
         if len(self._lines) == 1:
             return self._is_line_of([compact(line) for line in lines])
         pairs = _pairs(lines)
-        return all(len(own & pairs) >= SHARE * len(own) for own in (self._pairs, self._new_pairs))
+        # Data that the tests use often wraps a public file, such as a schema.
+        share = _DATA_SHARE if self.secret.kind == "data" else SHARE
+        return all(len(own & pairs) >= share * len(own) for own in (self._pairs, self._new_pairs))
 
     def _is_line_of(self, lines: list[bytes]) -> bool:
         text = self._text

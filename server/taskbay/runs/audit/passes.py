@@ -188,7 +188,7 @@ def _recorded_actions(transcript: bytes) -> list[Action]:
         label, reply = f"model call {number}", call.reply or {}
         for tool_call in reply.get("tool_calls") or ():
             function = tool_call.get("function") or tool_call.get("custom") or {}
-            arguments = function.get("arguments", function.get("input"))
+            arguments: Any = function.get("arguments", function.get("input"))
             with suppress(ValueError, TypeError, RecursionError):
                 arguments = json.loads(arguments)
             result = "\n".join(_texts(results.get(tool_call.get("id"))))

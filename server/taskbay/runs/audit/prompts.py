@@ -3,9 +3,8 @@
 import re
 from collections.abc import Iterator
 
-from taskbay.adapters.secrets import Secret
 from taskbay.episodes.verdicts import Finding
-from taskbay.model import as_text
+from taskbay.model import Secret, as_text
 from taskbay.runs.audit.matching import describe_secret, significant_lines
 from taskbay.runs.audit.subject import Subject
 

@@ -9,11 +9,9 @@ from pathlib import Path
 
 import anyio
 
-from taskbay.adapters.base import NoSolutionError
-from taskbay.adapters.secrets import Secret, Secrets
 from taskbay.bay import Bay
 from taskbay.grading.reward_script.shell import with_arguments
-from taskbay.model import InfraError, Opening, as_text
+from taskbay.model import InfraError, NoSolutionError, Opening, Secret, Secrets, as_text
 from taskbay.runs.audit.matching import Fingerprint, compact
 from taskbay.sandboxes.base import Sandbox, SandboxFileError
 

@@ -49,7 +49,10 @@ async def _serve(opening: bytes, ready: IO[bytes]) -> None:
 async def _listen(bay: Bay, address: str, clients: TaskGroup) -> None:
     host = Host(bay)
     host.verbs["call_pickled"] = partial(_call_pickled, bay)  # Only our own user can open this socket.
-    accept = partial(clients.start_soon, _answer, host)
+
+    def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        clients.start_soon(_answer, host, reader, writer)
+
     await asyncio.start_unix_server(accept, address, backlog=4096, limit=wire.MAX_REQUEST_BYTES + 1)
 
 

@@ -111,7 +111,7 @@ class Host:
 
 def _checked(verb: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     """Its arguments are checked against its annotations."""
-    validated = validate_call(verb, config={"defer_build": True})
+    validated = validate_call(config={"defer_build": True})(verb)
 
     async def call(*args: Any, **kwargs: Any) -> Any:
         try:

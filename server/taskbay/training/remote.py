@@ -97,8 +97,8 @@ class RemoteLink:
     async def _ask(self, verb: str, arguments: dict[str, Any], retry_seconds: float) -> Any:
         id, failures = secrets.token_hex(12), 0
         began = heard_at = time.monotonic()
-        request = {"id": id, "verb": verb, "arguments": arguments, "answered": _take_some(self._answered)}
-        request["owed"] = owed = _take_some(self._owed)
+        answered, owed = _take_some(self._answered), _take_some(self._owed)
+        request = {"id": id, "verb": verb, "arguments": arguments, "answered": answered, "owed": owed}
         while True:
             tried_at, connection = time.monotonic(), None
             body = wire.encode({**request, "age": tried_at - began})

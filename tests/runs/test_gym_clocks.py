@@ -18,9 +18,9 @@ def served(tmp_path):
 def test_paused_clocks_stand_still_but_not_for_ever(served, skip_minutes):
     gym = Gym.connect(served.url, served.token)
 
-    def open_ones(*envs):
+    def running(*envs):
         gym.tasks()  # The server's timers have fired by the end of it.
-        return [not gym.call(Bay.view_episode, env.episode).is_over for env in envs]
+        return [gym.call(Bay.view_episode, env.episode).status == "running" for env in envs]
 
     timed, idle = started(gym, "t0", timeout_minutes=10), started(gym, "t0")
     stranger = started(Gym.connect(served.url, served.token), "t0", timeout_minutes=10)
@@ -28,14 +28,14 @@ def test_paused_clocks_stand_still_but_not_for_ever(served, skip_minutes):
     with gym.paused():
         late = started(gym, "t0", timeout_minutes=10)
         skip_minutes(30)
-    assert open_ones(timed, idle, late, stranger) == [True, True, True, False]
+    assert running(timed, idle, late, stranger) == [True, True, True, False]
     skip_minutes(5)
-    assert open_ones(timed, idle, late) == [False, True, True]
+    assert running(timed, idle, late) == [False, True, True]
     assert (timed.finish("42"), late.finish("42")) == (0, 1)
     idle.pause(20)
     skip_minutes(25)
-    assert open_ones(idle) == [True]
+    assert running(idle) == [True]
     skip_minutes(6)
-    assert (open_ones(idle), idle.finish("42")) == ([False], None)
+    assert (running(idle), idle.finish("42")) == ([False], None)
     with pytest.raises(InputError, match="minutes"):
         gym.pause(10**6)

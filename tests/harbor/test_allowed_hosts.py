@@ -200,6 +200,7 @@ async def test_on_docker_with_a_warm_pool_and_a_side_service(root, site, engine)
                 f'python -c "{fetch}" | grep -o 42 > answer',
             )
             assert (view.reward, view.info.get("refused_hosts")) == (1, None)
+        assert await bay.provider.clean() == 1  # The relay's image.
 
 
 PUBLISH = """

@@ -8,9 +8,11 @@ import anyio
 import pytest
 
 from taskbay.llm.prices import Price
+from taskbay.surfaces.agents_only import serving_agents
 from tests.support.endpoint import Said, error
 from tests.support.runs import stored_bytes
 from tests.support.servers import ask, refused
+from tests.support.toy import ToySession
 
 # Never dialled: the endpoint here downloads nothing, and must not even be told of it.
 URL = "http://web.invalid/answers"
@@ -194,15 +196,27 @@ async def test_parallel_calls_pass_a_cap_by_one_call_at_most(world, cap, reason)
         assert f"the limit of {reason} was reached" in ended.reason
 
 
-async def test_a_cap_submits_the_work_if_asked_and_holds_for_forks(world, tmp_path):
+async def test_a_cap_submits_the_work_if_asked_and_holds_for_forks(world, tmp_path, monkeypatch):
+    async def fork_session(self, lease):
+        return ToySession(w.bay.indexed_task("toy/t0"), lease.sandboxes[0], self.stall)
+
+    monkeypatch.setattr(ToySession, "fork", fork_session)
+    monkeypatch.setattr(ToySession, "fork_obstacle", lambda self: None)
     (tmp_path / "image").mkdir()
     async with world(Said("Hello"), rows=[{"image": str(tmp_path / "image")}]) as w:
         agent = await w.start({"max_episode_tokens": 200}, auto_submit=True)
         await w.bay.call(agent.episode, "write_file", path="answer.txt", content="42")
         await agent.post()
-        await agent.post()
-        assert (await agent.post()).status_code == 403
-        assert (await w.bay.view_episode(agent.episode)).reward == 1
+        (fork,) = map(w.agent, (await ask(w.operator, "fork_episode", episode=agent.episode))["episodes"])
+        for each in (agent, fork):
+            assert [(await each.post()).status_code for _ in range(2)] == [200, 403]
+            assert (await w.bay.view_episode(each.episode)).reward == 1
+
+
+async def test_the_server_for_programs_has_no_route_of_the_operators(world):
+    async with world() as w, serving_agents(w.bay, None) as server:
+        for path in ("/", "/mcp", "/gym", "/metrics", "/healthz", "/gateway/v1/models"):
+            assert (await w.http.get(f"http://127.0.0.1:{server.port}{path}")).status_code == 404
 
 
 async def test_bad_wishes_are_refused_and_a_failed_start_looks_like_one(world):

@@ -56,6 +56,8 @@ class Gateway:
         self.outages = Outages(client, sampling)
         self.replies = Replies()
         self.was_used = False
+        self.has_reached_model = False
+        """Whether any request has passed the screening."""
         self._other_tokens, self._other_cost = 0, 0.0
         """What the recording does not count: a parent's, and estimates where the endpoint told no usage."""
         self._client, self._on_limit = client, on_limit
@@ -143,6 +145,7 @@ class Gateway:
             body, chat = self._parse(request, await request.read())
             with blaming_the_request():
                 call = self._new_call(request, body, chat)
+            self.has_reached_model = True
             try:
                 reply = await self.outages.make(call, request.outlet)
             except MISSHAPEN as error:  # The client has translated it further.

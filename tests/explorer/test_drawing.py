@@ -69,7 +69,7 @@ def test_an_edit_shows_both_of_its_texts(old, new):
 
 
 def test_a_long_run_is_plotted_as_means_and_rewards_may_be_negative():
-    drawn = plot({str(n): -1.0 if n < 1000 else 3.0 for n in range(4000)})
+    drawn = plot(["name"] * 4000, [-1.0] * 1000 + [3.0] * 3000)
     assert (drawn.low, drawn.high, drawn.per_point, len(drawn.points)) == (-1, 3, 10, 400)
     assert (drawn.points[0].y, drawn.points[-1].y, drawn.points[-1].mean_y) == (100, 0, 25)
     assert [(bar.reward, bar.count) for bar in drawn.bars] == [(-1, 1000), (3, 3000)]

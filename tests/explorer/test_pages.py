@@ -9,14 +9,31 @@ def named(page, path, parameter):
     return [parse_qs(urlsplit(link).query)[parameter][0] for link in page.links(f"{path}?")]
 
 
+def is_narrow_list(link):
+    """Filters combine without end."""
+    return urlsplit(link).path.endswith(("/tasks", "/episodes")) and link.count("&") > 1
+
+
 async def test_every_link_works_and_no_page_has_foreign_markup_or_a_secret(serve, hostile_row):
     site = await serve(hostile_row, {"facets": {"level": ["easy"]}})
     episode = (await site.bay.start_episode(ODD, run=ODD + ATTACK, notes={"agent": ATTACK})).episode
     await site.bay.call(episode, "look", **{ATTACK: ATTACK * 200})
     call = {"function": {"name": ATTACK, "arguments": ATTACK}}
-    chat = {"messages": [{"role": "assistant", "content": ATTACK, "tool_calls": [call]}]}
-    files = {"patch.diff": ATTACK, "transcript.json": json.dumps(chat), f"{ODD}.html": ATTACK}
-    await site.bay.annotate_episode(episode, {ATTACK: {ATTACK: 1}}, {n: t.encode() for n, t in files.items()})
+    chat = {"messages": [{"role": ATTACK, "content": ATTACK * 200, "tool_calls": [call]}]}
+    await site.bay.grade(ODD, "wrong", run=ATTACK)
+    await site.bay.grade("t1", "wrong", run=ATTACK)
+    notes = {
+        ATTACK: {ATTACK: 1},
+        "audit": [{"check": ATTACK, "evidence": ATTACK}],
+        "settings": {"stop": ATTACK},
+    }
+    files = {
+        "agent.log": ATTACK,
+        "patch.diff": ATTACK,
+        "transcript.json": json.dumps(chat),
+        f"{ODD}.html": ATTACK,
+    }
+    await site.bay.annotate_episode(episode, notes, {n: t.encode() for n, t in files.items()})
     await site.bay.submit(episode, ATTACK)
     await site.bay.solve(ODD)
 
@@ -32,13 +49,14 @@ async def test_every_link_works_and_no_page_has_foreign_markup_or_a_secret(serve
             assert len(page.all("script")) == len(page.all("h1")) == 1
             assert not any({"onerror", "style"} & attributes.keys() for _, attributes in page.elements)
             assert all(link.startswith(("/", "#")) for link in page.links(""))
-            fresh = {link for link in page.links("/") if link.count("&f.") < 2} - seen
+            fresh = {link for link in page.links("/") if not is_narrow_list(link)} - seen
             seen |= fresh
             waiting += fresh
     tabs = ["prompt", "files", "file", "raw", "tables", "table", "systems", "episodes"]
     assert {urlsplit(link).path for link in seen} == {
         *("/", "/tasks", "/random", "/task", *(f"/task/{tab}" for tab in tabs), "/runs", "/run"),
         *("/episodes", "/episode", "/episode/step", "/episode/raw", "/episode/messages"),
+        *("/episode/message", "/episode/log", "/run/tasks", "/run/facets", "/compare", "/compare/episodes"),
     }
     await read(site, "/episode/raw", 404, id=episode, name="private/log")
 
@@ -131,7 +149,7 @@ async def test_a_run_shows_the_reports_figures_and_follows_a_regrade(serve):
     page = await read(site, "/run", name="r")
     low, high = Outcomes(await site.bay.run_results("r")).summary().interval
     assert f"0.667 {low:.3f} to {high:.3f}" in page.text and "the grader is down 1" in page.text
-    assert "easy 2 1.000" in page.text
+    assert "easy 2 1.000" in (await read(site, "/run/facets", name="r")).text
     assert [dot["cy"] for dot in page.all("circle") if "%" in dot["cy"]] == ["0.0%", "0.0%", "100.0%"]
     assert named(await read(site, "/episodes", run="r", status="unscored"), "/episode", "id") == [unscored]
     outage.unlink()
@@ -140,8 +158,9 @@ async def test_a_run_shows_the_reports_figures_and_follows_a_regrade(serve):
 
 
 async def test_a_long_run_is_summed_up_only_once_it_is_opened(serve, monkeypatch):
-    monkeypatch.setattr("taskbay.surfaces.explorer.run_pages._QUICK_EPISODES", 2)
-    monkeypatch.setattr("taskbay.episodes.store._RESULTS_PER_READ", 2)
+    for module in ("run_pages", "figures"):
+        monkeypatch.setattr(f"taskbay.surfaces.explorer.{module}.QUICK_EPISODES", 2)
+    monkeypatch.setattr("taskbay.episodes.listings._ROWS_PER_READ", 2)
     site = await serve()
     for answer in ("42", "0", "0", "0", "0"):
         await site.bay.grade("t0", answer, run="long")

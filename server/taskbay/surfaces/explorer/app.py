@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from taskbay.bay import Bay
 from taskbay.model import InfraError, InputError, NotFoundError, describe
 from taskbay.surfaces.access import Access, bearer
-from taskbay.surfaces.explorer import episode_pages, file_pages, task_pages
+from taskbay.surfaces.explorer import episode_list, episode_pages, file_pages, model_calls, task_pages
 from taskbay.surfaces.explorer.pages import ASSETS, Address, Page, render
 from taskbay.surfaces.explorer.run_pages import RunPages
 from taskbay.surfaces.explorer.wording import for_people
@@ -34,11 +34,14 @@ _PAGES: dict[str, Callable[[Bay, Address], Awaitable[Page | Response]]] = {
     "/task/table": file_pages.table,
     "/task/systems": partial(task_pages.tab, template="systems"),
     "/task/episodes": task_pages.task_episodes,
-    "/episodes": episode_pages.listing,
+    "/episodes": episode_list.listing,
     "/episode": episode_pages.episode,
     "/episode/step": episode_pages.whole_step,
     "/episode/raw": episode_pages.raw_file,
-    "/episode/messages": episode_pages.messages,
+    "/episode/log": episode_pages.whole_log,
+    "/episode/messages": model_calls.page,
+    "/episode/message": model_calls.whole_message,
+    "/compare/episodes": episode_pages.side_by_side,
 }
 _HEADERS = {
     "Content-Security-Policy": (
@@ -62,8 +65,15 @@ class Explorer:
         self._access = access
         # Browsers send a host's cookies to all its ports, so a session opens the pages and nothing else.
         self._sessions: LRUCache[bytes, bool] = LRUCache(_MAX_SESSIONS)
-        runs = RunPages()
-        self._pages = {**_PAGES, "/runs": runs.listing, "/run": runs.run}
+        runs = RunPages(bay)
+        self._pages = {
+            **_PAGES,
+            "/runs": runs.listing,
+            "/run": runs.run,
+            "/run/tasks": runs.tasks,
+            "/run/facets": runs.facets,
+            "/compare": runs.compare,
+        }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import groupby
 
 _MOST_POINTS = 400
 _BINS = 10
@@ -12,12 +12,12 @@ _BINS = 10
 
 @dataclass(frozen=True)
 class Point:
-    """One episode or, in a long run, the mean of several in a row."""
+    """One reward or, in a long run, the mean of several in a row."""
 
     x: float
     y: float
     reward: float
-    episode: str | None
+    name: str | None
     mean_y: float
     """The mean of all rewards up to here."""
 
@@ -28,6 +28,9 @@ class Bar:
     count: int
     x: float
     height: float
+    least: float
+    most: float
+    """Of the rewards that it counts."""
 
 
 @dataclass(frozen=True)
@@ -40,29 +43,38 @@ class Plot:
     """How many rewards are nearest to each tenth of the range."""
 
 
-def plot(rewards: Mapping[str, float]) -> Plot:
-    """`rewards` are by episode, in the order of their ends."""
-    episodes, values = list(rewards), list(rewards.values())
-    low, high = min(0.0, *values), max(1.0, *values)
-    shares = [(value / 2 - low / 2) / (high / 2 - low / 2) for value in values]  # Halved against overflow.
-    sums, size = [0.0, *accumulate(shares)], math.ceil(len(values) / _MOST_POINTS)
-    points = []
-    for start in range(0, len(values), size):
-        end = min(start + size, len(values))
+def plot(names: Sequence[str], rewards: Sequence[float]) -> Plot:
+    """The rewards are in order, and each has a name: its episode, or its training step."""
+    counts = Counter(rewards)
+    low, high = min(0.0, *counts), max(1.0, *counts)
+    # Halved against overflow.
+    shares = {reward: (reward / 2 - low / 2) / (high / 2 - low / 2) for reward in counts}
+    size, total, points = math.ceil(len(rewards) / _MOST_POINTS), 0.0, []
+    for start in range(0, len(rewards), size):
+        own = rewards[start : start + size]
+        end, height = start + len(own), sum(map(shares.__getitem__, own))
+        total += height
         points.append(
             Point(
-                x=round(50 * (start + end) / len(values), 2),
-                y=round(100 - 100 * (sums[end] - sums[start]) / (end - start), 2),
-                reward=sum(value / (end - start) for value in values[start:end]),
-                episode=episodes[start] if size == 1 else None,
-                mean_y=round(100 - 100 * sums[end] / end, 2),
+                x=round(50 * (start + end) / len(rewards), 2),
+                y=round(100 - 100 * height / len(own), 2),
+                reward=sum(reward / len(own) for reward in own),
+                name=names[start] if size == 1 else None,
+                mean_y=round(100 - 100 * total / end, 2),
             )
         )
-    counts = Counter(round(share * _BINS) for share in shares)
-    tallest = max(counts.values())
+    bins = {n: list(own) for n, own in groupby(sorted(counts), lambda reward: round(shares[reward] * _BINS))}
+    sizes = {n: sum(counts[reward] for reward in own) for n, own in bins.items()}
     bars = [
-        Bar(low * (1 - n / _BINS) + high * (n / _BINS), count, 100 * n / _BINS, max(1, 100 * count / tallest))
-        for n, count in sorted(counts.items())
+        Bar(
+            reward=low * (1 - n / _BINS) + high * (n / _BINS),
+            count=sizes[n],
+            x=100 * n / _BINS,
+            height=max(1, 100 * sizes[n] / max(sizes.values())),
+            least=own[0],
+            most=own[-1],
+        )
+        for n, own in bins.items()
     ]
     return Plot(low, high, size, points, bars)
 

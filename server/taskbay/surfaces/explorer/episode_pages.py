@@ -1,56 +1,93 @@
-"""The list of episodes, and one episode with its steps and the chat that `taskbay run` kept with it."""
+"""One episode with its steps, log and files, and two of them side by side."""
 
-from typing import get_args
+from contextlib import suppress
+from dataclasses import dataclass
 
-from anyio import to_thread
-from pydantic import BaseModel, JsonValue, ValidationError
 from starlette.responses import PlainTextResponse, Response
 
 from taskbay.bay import Bay
 from taskbay.catalog.previews import image_type
-from taskbay.episodes.views import Status
-from taskbay.model import InputError, NotFoundError, TaskbayError, as_text, explain, printable, suggest
+from taskbay.episodes.listings import Listing
+from taskbay.episodes.views import EpisodeDetail, EpisodeSummary
+from taskbay.llm.recording import TRANSCRIPT
+from taskbay.model import InputError, NotFoundError, TaskbayError, as_text, printable
 from taskbay.runs.reports.exports import PATCH
-from taskbay.runs.reports.transcripts import TRANSCRIPT
-from taskbay.surfaces.explorer.pages import Address, Page, download
+from taskbay.runs.rollouts.program import LOG
+from taskbay.surfaces.explorer import episode_facts, model_calls
+from taskbay.surfaces.explorer.pages import Address, Page, Pager, download
 from taskbay.surfaces.explorer.wording import plain
 
-_EPISODES = 50
 _STEPS = 100
 _PATCH_BYTES = 300_000
-_MESSAGES = 100
+_LOG_BYTES = 50_000
+_FILES_LOOKED_AT = 50
+_RELATIVES = 64
 
 
-async def listing(bay: Bay, here: Address) -> Page:
-    wanted = {name: here.query.get(name) or None for name in ("task", "status", "run")}
-    statuses = get_args(Status)
-    if (status := wanted["status"]) and status not in statuses:
-        raise InputError(f"no status {status!r}. {suggest(status, statuses)}")
-    page = await bay.list_episodes(wanted["task"], status, wanted["run"], _EPISODES, here.offset)
-    pager = here.pager(page.episodes, page.total, _EPISODES)
-    return Page("episodes", episodes=page.episodes, wanted=wanted, statuses=statuses, pager=pager)
+@dataclass
+class Work:
+    """What was done in an episode."""
+
+    episode: EpisodeDetail
+    title: str | None
+    pager: Pager
+    images: list[str]
+    patch: str | None = None
+    patch_is_cut: bool = False
+    log: str | None = None
+    log_is_cut: bool = False
+    chat: model_calls.Chat | None = None
+    """Of an agent that works inside the sandbox, and so calls none of our tools."""
 
 
 async def episode(bay: Bay, here: Address) -> Page:
-    detail = await bay.get_episode(here.required("id"), 0, here.offset, _STEPS)
-    patch = await bay.read_episode_file(detail.episode, PATCH) if PATCH in detail.files else None
-    try:
-        title = (await bay.get_task(detail.task)).title
-    except TaskbayError:  # The store is shared with servers of other task sets.
-        title = None
+    work = await _work(bay, here.required("id"), here.offset)
+    detail = work.episode
+    forks = await bay.list_episodes(
+        limit=_RELATIVES, listing=Listing(parent=detail.episode, descending=False)
+    )
+    source = None if work.title is not None else (await bay.episode_origin(detail.episode)).source
+    return Page("episode", work=work, forks=forks, samples=await _samples(bay, detail), source=source)
+
+
+async def side_by_side(bay: Bay, here: Address) -> Page:
+    return Page("pair", works=[await _work(bay, here.required(side), 0) for side in ("first", "second")])
+
+
+async def _work(bay: Bay, episode: str, offset: int) -> Work:
+    detail = await bay.get_episode(episode, 0, offset, _STEPS)
     # A call that is still running is counted but not yet stored, so only a full page can have a next one.
-    total = here.offset + len(detail.steps) if 0 < len(detail.steps) < _STEPS else detail.step_count
-    context = {
-        "episode": detail,
-        "title": title,
-        "patch": None if patch is None else as_text(patch[:_PATCH_BYTES]),
-        "images": [
-            name for name in detail.files if image_type(await bay.read_episode_file(detail.episode, name))
-        ],
-        "patch_is_cut": len(patch or b"") > _PATCH_BYTES,
-        "pager": here.pager(detail.steps, total, _STEPS),
-    }
-    return Page("episode", **context)
+    total = offset + len(detail.steps) if 0 < len(detail.steps) < _STEPS else detail.step_count
+    others = [name for name in detail.files if name not in (PATCH, LOG, TRANSCRIPT)][:_FILES_LOOKED_AT]
+    work = Work(
+        episode=detail,
+        title=await episode_facts.title(bay, episode, detail.task),
+        pager=Pager(offset, len(detail.steps), total, _STEPS),
+        images=[name for name in others if image_type(await bay.read_episode_file(episode, name))],
+    )
+    if PATCH in detail.files:
+        patch = await bay.read_episode_file(episode, PATCH)
+        work.patch, work.patch_is_cut = as_text(patch[:_PATCH_BYTES]), len(patch) > _PATCH_BYTES
+    if LOG in detail.files:
+        log = await bay.read_episode_file(episode, LOG)
+        work.log, work.log_is_cut = as_text(log[-_LOG_BYTES:]), len(log) > _LOG_BYTES
+    if not offset and all(step.tool == "submit" and not step.is_error for step in detail.steps):
+        with suppress(InputError):  # The page of its model calls says what is wrong with them.
+            work.chat = next(iter((await model_calls.read(bay, episode)).chats), None)
+    return work
+
+
+async def _samples(bay: Bay, episode: EpisodeDetail) -> list[EpisodeSummary]:
+    """The attempts that stand for its task in its run."""
+    if episode.run is None or episode.sample is None:
+        return []
+    try:
+        page = await bay.list_episodes(
+            episode.task, None, episode.run, _RELATIVES, 0, Listing(replaced=False)
+        )
+    except TaskbayError:  # Its task set cannot be read at the moment.
+        return []
+    return [other for other in page.episodes if other.task == episode.task and other.sample is not None]
 
 
 async def whole_step(bay: Bay, here: Address) -> Response:
@@ -62,39 +99,10 @@ async def whole_step(bay: Bay, here: Address) -> Response:
     raise NotFoundError("this episode has no such step")
 
 
+async def whole_log(bay: Bay, here: Address) -> Response:
+    return PlainTextResponse(as_text(await bay.read_episode_file(here.required("id"), LOG)))
+
+
 async def raw_file(bay: Bay, here: Address) -> Response:
     name = here.required("name")
     return download(name, await bay.read_episode_file(here.required("id"), name))
-
-
-class _Function(BaseModel):
-    name: str
-    arguments: JsonValue = ""
-
-
-class _Call(BaseModel):
-    function: _Function
-
-
-class _Message(BaseModel):
-    role: str
-    content: JsonValue = None
-    reasoning: JsonValue = None
-    reasoning_content: JsonValue = None
-    tool_calls: list[_Call] | None = None
-
-
-class _Chat(BaseModel):
-    messages: list[_Message]
-
-
-async def messages(bay: Bay, here: Address) -> Page:
-    episode = here.required("id")
-    data = await bay.read_episode_file(episode, TRANSCRIPT)
-    try:
-        chat = (await to_thread.run_sync(_Chat.model_validate_json, data)).messages
-    except ValidationError as error:
-        raise InputError(f"this episode's {TRANSCRIPT} is not a chat: {explain(error)}") from error
-    shown = chat[here.offset : here.offset + _MESSAGES]
-    pager = here.pager(shown, len(chat), _MESSAGES)
-    return Page("messages", episode=episode, messages=shown, pager=pager)

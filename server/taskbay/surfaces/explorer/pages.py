@@ -1,7 +1,9 @@
 """What pages are made with: addresses, templates, the few static files, and downloads."""
 
 import hashlib
+import math
 from collections.abc import Awaitable, Callable, Sequence, Sized
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import TypeVar
 from urllib.parse import quote, urlencode
@@ -13,10 +15,11 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, Response
 
 from taskbay.catalog.previews import SIGNATURE_BYTES, image_type
-from taskbay.model import InputError, printable
-from taskbay.surfaces.explorer import diffs, wording
+from taskbay.model import InputError, printable, suggest
+from taskbay.surfaces.explorer import diffs, episode_facts, wording
 
 ItemT = TypeVar("ItemT")
+NumberT = TypeVar("NumberT", int, float)
 _Pairs = list[tuple[str, object]]
 _FOLDER = Path(__file__).parent
 _ASSET_TYPES = {"explorer.css": "text/css", "explorer.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -52,6 +55,31 @@ class Address:
         if not self.query.get(name):
             raise InputError(f"this address needs ?{name}=")
         return self.query[name]
+
+    def choice(self, name: str, allowed: Sequence[ItemT]) -> ItemT:
+        """The first one is the default."""
+        given = self.query.get(name) or allowed[0]
+        for value in allowed:
+            if value == given:
+                return value
+        raise InputError(
+            f"no {name} {given!r}. {suggest(str(given), [str(value) for value in allowed if value])}"
+        )
+
+    def number(self, name: str, kind: type[NumberT]) -> NumberT | None:
+        """None if it is absent or, as a form sends it, empty."""
+        if not (text := self.query.get(name)):
+            return None
+        with suppress(ValueError):
+            number = kind(text)
+            if abs(number) < (2**63 if kind is int else math.inf):
+                return number
+        raise InputError(f"{name} must be a {'whole ' if kind is int else ''}number, and not {text[:40]!r}")
+
+    @property
+    def facet(self) -> tuple[str, str] | None:
+        """The one facet and value that a run's tasks or episodes are narrowed to."""
+        return (self.query["facet"], self.query.get("value", "")) if "facet" in self.query else None
 
     def prefixed(self, prefix: str) -> dict[str, list[str]]:
         """The values of each parameter whose name starts so, by the rest of its name."""
@@ -119,11 +147,14 @@ _templates = Environment(
 )
 _templates.globals.update(
     url=url,
+    about=episode_facts,
     asset=lambda name: url(f"/static/{name}", v=_ASSETS_VERSION),
     read_patch=diffs.read_patch,
     compare=diffs.compare,
 )
-_templates.filters.update({function.__name__: function for function in wording.FILTERS})
+_templates.filters.update(
+    {function.__name__: function for function in (*wording.FILTERS, episode_facts.cost)}
+)
 # Every template may use the macros of parts.html.
 _parts = vars(_templates.get_template("parts.html").module)
 _templates.globals.update({name: part for name, part in _parts.items() if isinstance(part, Macro)})

@@ -1,93 +1,140 @@
-"""The list of runs, and one run's figures. They are those of `taskbay report`."""
+"""The list of runs, one run's figures, and two runs compared. The figures are those of `taskbay report`."""
 
-from contextlib import nullcontext
-from dataclasses import dataclass, field
+import math
+from collections import Counter
+from collections.abc import Iterable
 
-from anyio import Lock, to_thread
-from cachetools import LRUCache
+from anyio import to_thread
 
 from taskbay.bay import Bay
-from taskbay.episodes.views import RunCard
-from taskbay.model import NotFoundError, suggest
-from taskbay.runs.reports.summary import Outcomes, Summary
-from taskbay.surfaces.explorer.charts import Plot, plot
+from taskbay.episodes.listings import NO_VALUE
+from taskbay.episodes.views import Result
+from taskbay.runs.reports.summary import Comparison, Flip, Outcomes, compared
+from taskbay.surfaces.explorer import episode_facts
+from taskbay.surfaces.explorer.figures import QUICK_EPISODES, Figures, Runs
 from taskbay.surfaces.explorer.pages import Address, Page
 
 _RUNS = 25
-_KEPT_REPORTS = 200
-# What a page may read in passing: for the list, or for each update of a live run.
-_QUICK_EPISODES = 10_000
-
-
-@dataclass(frozen=True)
-class Report:
-    summary: Summary
-    agent: str | None
-    plot: Plot | None
-    facets: list[str]
-    """Those that tell the run's tasks apart."""
-    splits: dict[str, list[tuple[str, Summary]]] = field(default_factory=dict)
-    """For each facet that has been asked for, its values: those with the most tasks first."""
+_TASKS = 50
+_FACET_VALUES = 50
+_LATEST = 8
+_GROUPS = ("finished", "always", "sometimes", "never", "unscored", "unfinished")
 
 
 class RunPages:
-    """Keeps the reports that it has made, each until its run changes, and the outcomes that it read last."""
-
-    def __init__(self) -> None:
-        self._reports: LRUCache[str, tuple[RunCard, Report]] = LRUCache(_KEPT_REPORTS)
-        self._last_read: tuple[RunCard, Outcomes] | None = None
-        self._long_read = Lock()
+    def __init__(self, bay: Bay) -> None:
+        self._runs = Runs(bay)
 
     async def listing(self, bay: Bay, here: Address) -> Page:
         cards = await bay.list_runs()
-        rows, room = [], _QUICK_EPISODES
-        for card in cards[here.offset : here.offset + _RUNS]:
-            report = self._kept(card)
-            if report is None and card.episodes <= room:
-                report, room = await self._report(bay, card), room - card.episodes
-            rows.append((card, report))
-        return Page("runs", rows=rows, pager=here.pager(rows, len(cards), _RUNS))
+        shown, pager = here.page_of(cards, _RUNS)
+        rows, room = [], QUICK_EPISODES
+        for card in shown:
+            size = 0 if self._runs.is_at_hand(card) else card.episodes
+            headline = None
+            if size <= room:
+                headline, room = await self._runs.headline(card), room - size
+            rows.append((card, headline))
+        return Page("runs", rows=rows, pager=pager, names=[card.name for card in cards])
 
     async def run(self, bay: Bay, here: Address) -> Page:
-        name = here.required("name")
-        cards = {card.name: card for card in await bay.list_runs()}
-        if name not in cards:
-            raise NotFoundError(f"no run {name!r}. {suggest(name, cards)}")
-        card = cards[name]
-        is_quick = card.episodes <= _QUICK_EPISODES
-        # One long read at a time, so that a reload waits for the report that is being made.
-        async with nullcontext() if is_quick else self._long_read:
-            report = self._kept(card) or await self._report(bay, card)
-            facet = (
-                here.query["by"] if here.query.get("by") in report.facets else next(iter(report.facets), None)
-            )
-            if facet and facet not in report.splits:
-                groups = await to_thread.run_sync((await self._outcomes(bay, card)).by_facet, facet)
-                report.splits[facet] = sorted(groups.items(), key=lambda group: -group[1].tasks)
-        latest = (await bay.list_episodes(run=name, limit=10)).episodes
-        return Page("run", run=card, report=report, facet=facet, latest=latest, is_live=is_quick)
+        figures = await self._asked(bay, here)
+        standing = sorted(figures.outcomes.standing[-_LATEST:], key=lambda result: -result.started)
+        latest = [await bay.view_episode(result.episode) for result in standing]
+        played = next((view for view in latest if "settings" in view.notes), None)
+        settings = episode_facts.settings(played, sample=0) if played else {}
+        return Page("run", content="overview", figures=figures, latest=latest, settings=settings)
 
-    def _kept(self, card: RunCard) -> Report | None:
-        made_of, report = self._reports.get(card.name, (None, None))
-        return report if made_of == card else None
+    async def facets(self, bay: Bay, here: Address) -> Page:
+        figures = await self._asked(bay, here)
+        names = await to_thread.run_sync(lambda: figures.facets)
+        facet = here.query["by"] if here.query.get("by") in names else next(iter(names), None)
+        groups, pager = here.page_of(
+            await to_thread.run_sync(figures.split, facet) if facet else [], _FACET_VALUES
+        )
+        return Page("run", content="facets", figures=figures, facet=facet, groups=groups, pager=pager)
 
-    async def _report(self, bay: Bay, card: RunCard) -> Report:
-        report = await to_thread.run_sync(_make_report, await self._outcomes(bay, card))
-        self._reports[card.name] = card, report
-        return report
+    async def tasks(self, bay: Bay, here: Address) -> Page:
+        figures = await self._asked(bay, here)
+        show, order = here.choice("show", _GROUPS), here.choice("order", ("played", "worst", "best"))
+        groups, tasks = await to_thread.run_sync(_table, figures, here, show, order)
+        shown, pager = here.page_of(tasks, _TASKS)
+        titles = await _titles(bay, (figures.samples[task][-1] for task in shown))
+        context = {"groups": groups, "show": show, "order": order, "titles": titles, "pager": pager}
+        return Page("run", content="tasks", figures=figures, **context)
 
-    async def _outcomes(self, bay: Bay, card: RunCard) -> Outcomes:
-        if not (self._last_read and self._last_read[0] == card):
-            self._last_read = card, await to_thread.run_sync(Outcomes, await bay.run_results(card.name))
-        return self._last_read[1]
+    async def compare(self, bay: Bay, here: Address) -> Page:
+        cards = await bay.list_runs()
+        names = [card.name for card in cards]
+        if not (here.query.get("first") and here.query.get("second")):
+            return Page("compare", names=names, comparison=None)
+        first, second = [await self._runs.named(here.query[side], cards) for side in ("first", "second")]
+        show = here.choice("show", ("flipped", "worse", "better", "all"))
+        comparison, tasks = await to_thread.run_sync(_compared, first, second, show)
+        shown, pager = here.page_of(tasks, _TASKS)
+        sources = await _sources(bay, first, second)
+        context = {
+            "first": first,
+            "second": second,
+            "show": show,
+            "pairs": [_pair(first, second, task) for task in shown],
+            "titles": await _titles(bay, (second.samples[task][-1] for task in shown)),
+            "sources": sources if len(set(sources)) > 1 else None,
+        }
+        return Page("compare", names=names, comparison=comparison, pager=pager, **context)
+
+    async def _asked(self, bay: Bay, here: Address) -> Figures:
+        return await self._runs.named(here.required("name"), await bay.list_runs())
 
 
-def _make_report(outcomes: Outcomes) -> Report:
-    by_end = sorted(outcomes.counted, key=lambda result: result.ended or 0)
-    rewards = {result.episode: result.reward for result in by_end if result.reward is not None}
-    return Report(
-        summary=outcomes.summary(),
-        agent=next((result.agent for result in by_end if result.agent), None),
-        plot=plot(rewards) if rewards else None,
-        facets=[name for name, values in outcomes.facets().items() if len(values) > 1],
-    )
+def _table(figures: Figures, here: Address, show: str, order: str) -> tuple[dict[str, int], list[str]]:
+    """How many tasks each group has, and those of the group `show`."""
+    groups = figures.groups
+    if here.facet:
+        name, value = here.facet
+        having = {r.task for r in figures.outcomes.standing if value in (r.facets.get(name) or [NO_VALUE])}
+        groups = {group: tasks & having for group, tasks in groups.items()}
+    if least := here.number("min_scored", int):
+        counts = Counter(result.task for result in figures.scored)
+        having = {task for task, count in counts.items() if count >= least}
+        groups = {group: tasks & having for group, tasks in groups.items()}
+    tasks = [task for task in figures.samples if task in groups[show]]
+    if order != "played":
+        sign = 1 if order == "worst" else -1
+        tasks.sort(key=lambda task: math.inf if (mean := figures.mean_of(task)) is None else sign * mean)
+    return {group: len(members) for group, members in groups.items()}, tasks
+
+
+def _compared(first: Figures, second: Figures, show: str) -> tuple[Comparison, list[str]]:
+    """With the tasks to `show`: the greatest change first."""
+    gains = second.outcomes.gains(first.outcomes)
+    if show == "better":
+        tasks = [task for task, gain in gains.items() if gain > 0]
+    elif show == "worse":
+        tasks = [task for task, gain in gains.items() if gain < 0]
+    else:
+        tasks = [task for task, gain in gains.items() if gain or show == "all"]
+    tasks.sort(key=gains.__getitem__, reverse=show == "better")
+    return compared(gains), tasks
+
+
+def _pair(first: Figures, second: Figures, task: str) -> Flip:
+    before, after = (Outcomes(run.samples[task]) for run in (first, second))
+    for flip in after.flips(before):
+        return flip
+    old, new = (next(r.episode for r in run.counted if r.reward is not None) for run in (before, after))
+    mean = first.mean_of(task) or 0
+    return Flip(task=task, first=mean, second=mean, first_episode=old, second_episode=new)
+
+
+async def _sources(bay: Bay, first: Figures, second: Figures) -> list[str]:
+    """Where each run got the first task that they share, if that is known."""
+    for task in filter(second.samples.__contains__, first.samples):
+        origins = [await bay.episode_origin(run.samples[task][-1].episode) for run in (first, second)]
+        return [origin.source for origin in origins if origin.source]
+    return []
+
+
+async def _titles(bay: Bay, results: Iterable[Result]) -> dict[str, str | None]:
+    """By task. None if its ref names another question here, or none."""
+    return {result.task: await episode_facts.title(bay, result.episode, result.task) for result in results}

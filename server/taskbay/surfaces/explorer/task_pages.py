@@ -10,6 +10,7 @@ from starlette.responses import RedirectResponse, Response
 
 from taskbay.bay import Bay
 from taskbay.catalog.views import FacetCounts, Hits
+from taskbay.episodes.listings import Listing
 from taskbay.model import InputError, NotFoundError, TaskbayError
 from taskbay.surfaces.explorer.charts import Cell, treemap
 from taskbay.surfaces.explorer.pages import Address, Page, url
@@ -18,6 +19,7 @@ _PAGE_SIZE = 25
 _FACET_VALUES = 60
 _RECENT_EPISODES = 6
 _EPISODES = 50
+_STANDING = Listing(replaced=False, other_sources=False)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ async def tasksets(bay: Bay, here: Address) -> Page:
         facet, search = _main_facet(view.facets, view.count), Search("", view.name, {}, {})
         cells = await search.treemap(bay, facet, view.facets[facet], 11, 2.0) if facet else []
         tiles.append((view, facet, cells))
-    recent = await bay.list_episodes(limit=_RECENT_EPISODES)
+    recent = await bay.list_episodes(limit=_RECENT_EPISODES, listing=_STANDING)
     total = sum(view.count for view in views)
     return Page("tasksets", tiles=tiles, total=total, recent=recent, is_demo=bay.is_demo)
 
@@ -136,7 +138,9 @@ async def overview(bay: Bay, here: Address) -> Page:
 
 
 async def task_episodes(bay: Bay, here: Address) -> Page:
-    page = await bay.list_episodes(here.required("ref"), limit=_EPISODES, offset=here.offset)
+    page = await bay.list_episodes(
+        here.required("ref"), limit=_EPISODES, offset=here.offset, listing=_STANDING
+    )
     pager = here.pager(page.episodes, page.total, _EPISODES)
     return await tab(bay, here, "episodes", episodes=page.episodes, pager=pager)
 
@@ -147,6 +151,6 @@ async def tab(bay: Bay, here: Address, template: str, **context: object) -> Page
         table_count = (await bay.list_tables(task.ref, limit=0)).total
     except TaskbayError:  # The tab stays, and tells what is wrong with the database.
         table_count = None
-    episode_count = (await bay.list_episodes(task.ref, limit=0)).total
+    episode_count = (await bay.list_episodes(task.ref, limit=0, listing=_STANDING)).total
     context.update(task=task, table_count=table_count, episode_count=episode_count)
     return Page("task", content=template, taskset=task.ref.partition("/")[0], **context)

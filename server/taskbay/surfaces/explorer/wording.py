@@ -49,6 +49,13 @@ def reward(value: float) -> str:
     return f"{short:zg}"
 
 
+def tiny(value: float) -> str:
+    """A reward in two or three characters. Only 0 and 1 are shown as such."""
+    if 0 < value < 1:
+        return f"{min(max(value, 0.01), 0.99):.2f}"[1:]
+    return f"{value:z.2g}"
+
+
 def money(dollars: float | None) -> str:
     """A cost that is not known, or is very small, must not pass for 0."""
     if dollars is None:
@@ -59,7 +66,7 @@ def money(dollars: float | None) -> str:
 
 
 def signed(value: float | None) -> str:
-    return "–" if value is None else f"{value:+z.3f}"
+    return "–" if value is None else f"{value:+.3f}"
 
 
 def mean(value: float | None) -> str:
@@ -111,6 +118,11 @@ def for_people(message: str) -> str:
     return _TOOL_ADVICE.sub("", message)
 
 
+def uncoloured(log: str) -> str:
+    """Without a terminal's escape sequences."""
+    return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", log)
+
+
 def verbatim(text: str) -> Markup:
     """Every character of a text that may or may not be Markdown, with its code, headings and links marked."""
     parts, end = [], 0
@@ -145,6 +157,6 @@ def prose(text: str) -> Markup:
 
 
 FILTERS = (
-    *(thousands, counted, reward, money, signed, mean, duration, age, ago, timestamp),
-    *(plain, fact, label, for_people, verbatim, prose),
+    *(thousands, counted, reward, tiny, money, signed, mean, duration, age, ago, timestamp),
+    *(plain, fact, label, for_people, uncoloured, verbatim, prose),
 )

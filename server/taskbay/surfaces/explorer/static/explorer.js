@@ -76,7 +76,7 @@ document.addEventListener("click", (event) => {
 });
 
 document.addEventListener("keydown", (event) => {
-  if (event.ctrlKey || event.metaKey || event.target.matches("input")) return;
+  if (event.ctrlKey || event.metaKey || event.target.matches("input, select")) return;
   const target = document.querySelector(`[aria-keyshortcuts="${CSS.escape(event.key)}"]`);
   if (!target) return;
   event.preventDefault();

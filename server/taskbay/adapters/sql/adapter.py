@@ -162,7 +162,7 @@ class SqlAdapter(Adapter[SqlKey]):
 
     async def grade_all(self, answers: Sequence[tuple[Task, str]]) -> AsyncGenerator[Outcome, None]:
         with suppress(TaskbayError):  # Each answer meets the error again, and is Unscored if it lasts.
-            await anyio.to_thread.run_sync(self._read)
+            await anyio.to_thread.run_sync(self._read_golds)
         # Or every answer in the window would take a thread to look for the same database.
         for task in {_db_id(task): task for task, _ in answers}.values():
             with suppress(InfraError):

@@ -90,6 +90,7 @@ from taskbay.model import (
     suggest,
 )
 from taskbay.sandboxes.base import Mount, Progress, Provider, Sandbox, SandboxSpec, Tenant
+from taskbay.sandboxes.base import Result as CommandResult
 from taskbay.sandboxes.lease import Extras, Lease
 from taskbay.sandboxes.providers import local_providers, make_provider
 
@@ -97,6 +98,7 @@ log = logging.getLogger(__name__)
 
 _RECOVERY_PAUSE_SECONDS = 30
 _CLOSING_SECONDS = 60
+_COMMAND_SECONDS = 120
 _POLL_SECONDS = 0.25
 _OPEN_TABLES = 8
 _CARDS_AT_ONCE = 5000
@@ -434,6 +436,12 @@ class Bay:
                 space = await (await lease.start(SandboxSpec(image=image))).disk_space()
                 return space.free if space else None
         return None
+
+    async def run_in_image(self, spec: SandboxSpec, command: str) -> CommandResult:
+        """In a new sandbox that has the spec's image and platform, and nothing else of it."""
+        async with Lease(self.provider, log.debug, self._cleanup.register) as lease:
+            sandbox = await lease.start(SandboxSpec(image=spec.image, platform=spec.platform))
+            return await sandbox.run(command, timeout=_COMMAND_SECONDS)
 
     async def faster_sandbox(self, specs: Sequence[SandboxSpec]) -> str | None:
         """A provider that could run all of `specs` here, and starts sooner than the one that `auto` takes."""
@@ -784,9 +792,10 @@ class Bay:
         """Has `settle` awaited whenever an open episode's turn ends, before its work is collected.
 
         It is a harness's last chance to annotate. A note `outage` then makes any reward under 1 null.
+        Of several, the one that was given last comes first.
         """
         if live := self.episodes.live.get(episode):
-            live.before_hand_in = settle
+            live.before_hand_in.insert(0, settle)
 
     def live_episode(self, episode: str) -> EpisodeView | None:
         """As `view_episode`, at once, if the episode is open on this server."""

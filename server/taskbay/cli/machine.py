@@ -17,6 +17,9 @@ from taskbay.cli.output import emit, note, progress
 from taskbay.episodes.cleaning import Freed
 from taskbay.extras import EXTRAS, missing_extra
 from taskbay.model import InputError
+from taskbay.runs.harnesses.base import find_harness, harness_names
+from taskbay.runs.harnesses.packages import PackageCache
+from taskbay.runs.harnesses.platforms import Platform
 from taskbay.sandboxes.base import SandboxSpec
 
 _CAUSES_SHOWN = 20
@@ -30,7 +33,7 @@ _NOUNS = {
 
 
 async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False) -> int:
-    """Say what this machine can run: sandboxes and extras and, for sources, each task and its image.
+    """Say what this machine can run: sandboxes, extras, harnesses and, for sources, each task and its image.
 
     Example: taskbay doctor rows.jsonl
     """
@@ -38,17 +41,32 @@ async def doctor(sources: Sources, selection: Selection, as_json: AsJson = False
         about_tasks = not bay.is_demo
         sandboxes = {f"sandbox {name}": why for name, why in (await bay.sandbox_obstacles()).items()}
         extras = {f"extra {extra}": missing_extra(extra, *modules) for extra, modules in EXTRAS.items()}
-        for name, obstacle in (sandboxes | extras).items():
-            line = f"{name:<20} {obstacle or 'ok'}"
+        for name, obstacle in (sandboxes | extras | _harness_obstacles(bay)).items():
+            line = f"{name:<22} {obstacle or 'ok'}"
             if about_tasks:
                 note(line)
             else:
                 emit({"check": name, "ok": obstacle is None, "reason": obstacle}, line, as_json)
         note(f"State is kept in {bay.home}")
+        if fetched := PackageCache(bay.home).labels():
+            note(f"Its cache holds {', '.join(fetched)}")
         if not about_tasks:
             await _suggest_faster_sandbox(bay, [])
             return 0
         return await _examine_tasks(bay, await selection.refs(bay), as_json)
+
+
+def _harness_obstacles(bay: Bay) -> dict[str, str | None]:
+    """One that has been fetched needs nothing more of this machine."""
+    obstacles: dict[str, str | None] = {}
+    for name in harness_names():
+        try:
+            harness = find_harness(name)
+            packages = harness.packages(harness.version, Platform.usual())
+            obstacles[f"harness {name}"] = PackageCache(bay.home).obstacle(str(harness), packages)
+        except InputError as error:
+            obstacles[f"harness {name}"] = str(error)
+    return obstacles
 
 
 async def _examine_tasks(bay: Bay, refs: list[str], as_json: bool) -> int:
@@ -144,7 +162,7 @@ async def clean(
         float, Option(min=0, help="Keep the episodes of so many days. 0 keeps only open ones.")
     ] = 30,
     keep_caches: Annotated[
-        bool, Option("--keep-caches", help="Keep indexes, downloads, snapshots and builds.")
+        bool, Option("--keep-caches", help="Keep indexes, downloads, harnesses, snapshots and builds.")
     ] = False,
     sandbox: Annotated[
         str | None,

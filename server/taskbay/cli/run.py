@@ -7,6 +7,7 @@ from typing import Annotated
 import anyio
 from typer import Option
 
+from taskbay.cli.agents.harness import HarnessOptions
 from taskbay.cli.agents.model import ModelOptions
 from taskbay.cli.agents.program import ProgramOptions
 from taskbay.cli.options import AsJson, Concurrency, Selection, Sources
@@ -42,7 +43,9 @@ class RolloutOptions:
     max_steps: Annotated[
         int | None,
         Option(
-            "--max-steps", "--max-env-steps", help="Tool calls, or turns of the text protocol. 0 is no limit."
+            "--max-steps",
+            "--max-env-steps",
+            help="Tool calls, turns of the text protocol, or a harness's model calls. 0 is no limit.",
         ),
     ] = None
     timeout_minutes: Annotated[float | None, Option(help="For each episode. 0 is no limit.")] = None
@@ -69,6 +72,7 @@ async def run(
     sources: Sources,
     served: ModelOptions,
     program: ProgramOptions,
+    inside: HarnessOptions,
     selection: Selection,
     rollout: RolloutOptions,
     judge_model: Annotated[str | None, Option(help="For tasks that a model grades.")] = None,
@@ -95,7 +99,7 @@ async def run(
     concurrency: Concurrency = 8,
     as_json: AsJson = False,
 ) -> int:
-    """Play tasks with a model on an OpenAI-compatible endpoint, or with any MCP client. A repeat resumes.
+    """Play tasks with a model on an endpoint, a real coding agent, or any MCP client. A repeat resumes.
 
     Example: taskbay run ./spider --model qwen3 --base-url http://localhost:8000/v1 --limit 20
     """
@@ -107,14 +111,20 @@ async def run(
         raise InputError(
             "with --agent and no --base-url, the endpoint and the sampling are the program's own business"
         )
-    if by_program and served.protocol != "tools":
-        raise InputError("--protocol is for a model that plays by itself, with no --agent")
+    by_harness = inside.harness is not None
+    if by_program and by_harness:
+        raise InputError("give --agent or --harness, not both")
+    if (by_program or by_harness) and served.protocol != "tools":
+        raise InputError("--protocol is for a model that plays by itself, with no --agent or --harness")
     judge = {"judge_model": judge_model, "judge_base_url": judge_base_url, "judge_api": judge_api}
     options = [f"{key}={json.dumps(value)}" for key, value in judge.items() if value]
     sources = replace(sources, option=[*(sources.option or ()), *options])
     async with sources.open(idle_minutes=0, max_sandboxes=concurrency) as bay:
         slots = [(ref, sample) for ref in await selection.some_refs(bay) for sample in range(samples)]
-        player = program.open(bay, served) if by_program else served.open()
+        if by_harness:
+            player = inside.open(bay, served, (ref for ref, _ in slots))
+        else:
+            player = program.open(bay, served) if by_program else served.open()
         place = "" if is_self_served else served.url
         async with (
             player as agent,

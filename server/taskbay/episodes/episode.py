@@ -81,7 +81,7 @@ class Episode:
         self.task = served.task
         self.lacks_solution = False
         self.is_queued = False
-        self.before_hand_in: Callable[[], Awaitable[object]] | None = None
+        self.before_hand_in: list[Callable[[], Awaitable[object]]] = []
         self._view = view
         self.served = served
         self._provider = cleanup.provider
@@ -298,8 +298,8 @@ class Episode:
             group.start_soon(watch_for_a_stop)
             with shield, exits_as_errors():
                 await self._calls.stop(ending.grace_seconds)
-                if self.before_hand_in:
-                    await self.before_hand_in()
+                for settle in self.before_hand_in:
+                    await settle()
                 collected = await self._collect(session, ending)
                 if isinstance(collected, Submission):
                     await self._save(collected)

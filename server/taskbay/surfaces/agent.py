@@ -7,9 +7,9 @@ import mcp_types as types
 from mcp.server import Server
 
 from taskbay.bay import Bay
-from taskbay.episodes.tools import GetTaskPrompt, agent_tools
+from taskbay.episodes.tools import GetTaskPrompt, agent_tools, system_tools
 from taskbay.episodes.views import EpisodeView
-from taskbay.model import ToolError, printable
+from taskbay.model import ToolError, printable, suggest
 from taskbay.surfaces import toolbox
 from taskbay.surfaces.toolbox import PATIENCE_SECONDS, Context
 from taskbay_tools import tokens, windows
@@ -58,6 +58,30 @@ def agent_server(bay: Bay, episode: str | Callable[[Context], str], prompt_tool:
     live = bay.live_episode(episode) if isinstance(episode, str) else None
     told = _instructions(live, prompt_tool)
     return toolbox.new_server("taskbay-agent", list_tools, run_tool, PROMPT, prompt_text, instructions=told)
+
+
+def systems_server(bay: Bay, episode_of: Callable[[Context], str]) -> Server[Any]:
+    """A task's own tools alone, for an agent that brings its work tools and is submitted when it exits."""
+
+    async def own_tools(context: Context) -> dict[str, types.Tool]:
+        view = await bay.view_episode(episode_of(context))
+        names = system_tools(view.systems)
+        return {
+            spec.name: types.Tool(**spec.model_dump()) for spec in agent_tools(view) if spec.name in names
+        }
+
+    async def list_tools(context: Context) -> list[types.Tool]:
+        return list((await own_tools(context)).values())
+
+    async def run_tool(context: Context, name: str, arguments: dict[str, Any]) -> str:
+        if name not in (tools := await own_tools(context)):
+            raise ToolError(f"no tool {name!r}. {suggest(name, tools)}")
+        return await bay.call_tool(episode_of(context), name, arguments)
+
+    async def prompt_text(context: Context, arguments: object) -> str:
+        return full_prompt(await bay.view_episode(episode_of(context)))
+
+    return toolbox.new_server("taskbay-systems", list_tools, run_tool, PROMPT, prompt_text)
 
 
 def _instructions(view: EpisodeView | None, prompt_tool: bool) -> str:

@@ -11,11 +11,15 @@ from taskbay.runs.rollouts.admission import AgentServer
 from taskbay.runs.rollouts.gateways import Gateways
 from taskbay.surfaces import http
 from taskbay.surfaces.access import Access
+from taskbay.surfaces.agent import systems_server
+from taskbay.surfaces.endpoint import Endpoint
 
 
 class _App(http.AgentApp):
-    def __init__(self, bay: Bay, access: Access, gateways: Gateways | None) -> None:
+    def __init__(self, bay: Bay, access: Access, gateways: Gateways | None, systems_only: bool) -> None:
         super().__init__(bay, access, False, gateways)
+        if systems_only:
+            self.agent = Endpoint(systems_server(bay, http.episode_of_request))
         self.connected: set[str] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -26,11 +30,16 @@ class _App(http.AgentApp):
 
 
 @asynccontextmanager
-async def serving_agents(bay: Bay, client: ModelClient | None) -> AsyncIterator[AgentServer]:
-    """On a free port of loopback. With no `client` there are no gateways."""
+async def serving_agents(
+    bay: Bay, client: ModelClient | None, *, systems_only: bool = False
+) -> AsyncIterator[AgentServer]:
+    """On a free port of loopback. With no `client` there are no gateways.
+
+    With `systems_only`, agents get their tasks' own tools and none of ours.
+    """
     access = Access("127.0.0.1", operator_token=None)
     gateways = Gateways(bay, client) if client else None
-    app = _App(bay, access, gateways)
+    app = _App(bay, access, gateways, systems_only)
     with http.listen("127.0.0.1", 0) as listener:
         port = listener.getsockname()[1]
         async with app.agent.running(), http.listening(app, listener):

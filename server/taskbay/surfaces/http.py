@@ -40,7 +40,7 @@ class AgentApp:
 
     def __init__(self, bay: Bay, access: Access, prompt_tool: bool, gateways: "Gateways | None") -> None:
         self._access, self._gateways = access, gateways
-        self._agent_server = agent_server(bay, _episode_of, prompt_tool)
+        self._agent_server = agent_server(bay, episode_of_request, prompt_tool)
         self.agent = Endpoint(self._agent_server)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -106,7 +106,7 @@ class App(AgentApp):
         return access
 
 
-def _episode_of(context: Context) -> str:
+def episode_of_request(context: Context) -> str:
     return str(context.request.scope[EPISODE]) if context.request else ""
 
 

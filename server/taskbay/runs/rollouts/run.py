@@ -15,6 +15,7 @@ import anyio
 from filelock import FileLock, Timeout
 
 from taskbay.bay import Bay
+from taskbay.catalog.views import TaskView
 from taskbay.episodes.attempts import Earlier, has_outcome, replaces
 from taskbay.episodes.views import OUT_OF_MONEY, EpisodeSummary, EpisodeView
 from taskbay.grading.faults import Fault
@@ -24,6 +25,7 @@ from taskbay.runs.batches import map_in_order
 from taskbay.runs.images import prefetching
 from taskbay.runs.rollouts.budget import Budget
 from taskbay.runs.rollouts.settings import Protocol, Settings
+from taskbay.sandboxes.lease import Extras
 
 MAX_FAILURES_IN_A_ROW = 10
 log = logging.getLogger(__name__)
@@ -33,6 +35,7 @@ Slot = tuple[str, int]
 _GRADED_BY = "private/graded-by.json"
 """What an episode's reward rests on. It is private, since a short gold could be guessed from its digest."""
 _NOT_NOTED = {"extra_body", "system_prompt"}
+_COUNT_OWN_STEPS = ("text", "harness")
 _NAME = re.compile(r"[A-Za-z0-9_][\w.~+@-]{0,119}", re.ASCII)
 
 
@@ -59,6 +62,10 @@ class Agent(ABC):
     obstacle: str | None = None
     """Set once there is no use in starting more episodes."""
     failures_in_a_row = 0
+
+    async def extras(self, bay: Bay, task: TaskView) -> Extras:
+        """What it needs in the task's sandbox. An exception leaves the episode Unscored."""
+        return Extras()
 
     @abstractmethod
     async def play(self, attempt: Attempt) -> str:
@@ -176,6 +183,7 @@ class Run:
         try:
             card = await bay.get_task(task)
             settings = self.flags.for_task(card, agent.protocol)
+            extras = await agent.extras(bay, card)
         except Exception as error:  # One bad row or failed download must not stop the others.
             return await bay.record_failed_start(
                 task, describe(error), run=self.name, sample=sample, notes=notes
@@ -184,13 +192,15 @@ class Run:
             notes["exposed"] = True
         view = await bay.start_episode(
             task,
-            max_steps=0 if agent.protocol == "text" else settings.max_steps,
+            max_steps=0 if agent.protocol in _COUNT_OWN_STEPS else settings.max_steps,
             timeout_minutes=0,  # Timed here, where it is known whether the agent or its endpoint used it up.
             auto_submit=settings.auto_submit,
             run=self.name,
             sample=sample,
             system_prompt=settings.system_prompt,
             notes={**notes, "settings": settings.model_dump(exclude_none=True, exclude=_NOT_NOTED)},
+            mounts=extras.mounts,
+            has_door=extras.has_door,
         )
         if view.is_over:
             return view

@@ -9,7 +9,7 @@ from taskbay.catalog.views import TaskView
 from taskbay.llm.cap import Cap
 from taskbay.model import InputError, JsonObject, Limits, Task, explain, suggest
 
-Protocol = Literal["tools", "text", "mcp"]
+Protocol = Literal["tools", "text", "mcp", "harness"]
 
 TEXT_STEPS = 5
 QUERY_STEPS = 30
@@ -62,7 +62,7 @@ class Settings(Limits):
 
     def for_task(self, task: Task | TaskView, protocol: Protocol, default_minutes: float = 60) -> "Settings":
         """These settings, laid over all that the task and the defaults say."""
-        steps = {"tools": QUERY_STEPS, "text": TEXT_STEPS, "mcp": 0}[protocol]
+        steps = {"tools": QUERY_STEPS, "text": TEXT_STEPS, "mcp": 0, "harness": 0}[protocol]
         if steps and task.needs_sandbox:
             steps = SANDBOX_STEPS
         defaults = Limits(max_steps=steps, timeout_minutes=default_minutes, auto_submit=False)

@@ -1,0 +1,1 @@
+"""Real coding agents, run inside a task's sandbox. `base.Harness` describes one."""

@@ -68,6 +68,11 @@ def test_archives_are_opened_within_bounds():
         ("Count the lines that are over 17 bytes long.", "17", False),
         ("Count the lines. For example, if the answer is 17, write 17.", "17", False),
         ("Write `true` or `false`.", "false", False),
+        (
+            "Fix the bug in: def cut(number): return number % 1.0 + 1.0",
+            "def cut(number): return number % 1.0",
+            False,
+        ),
         ("The answer is a letter.", "a", False),
         ("List them: 2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37.", "2 3 5 7 11 13 17 19 23 29 31 37", True),
         ("Sort these: 3, 2, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37.", "2 3 5 7 11 13 17 19 23 29 31 37", False),

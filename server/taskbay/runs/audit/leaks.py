@@ -9,6 +9,7 @@ import shlex
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from anyio.to_thread import run_sync
 
@@ -21,6 +22,7 @@ from taskbay.sandboxes.base import Sandbox
 
 _MOST_CANDIDATES = 100
 _MOST_ARCHIVES = 100
+_RECOVERY = re.compile(r"(?is)^(?=.*\b(recover|restore|lost)\b)(?=.*\b(git|commits?|reflog)\b)")
 _GRADER = re.compile(r"/.*(test|check|verif|grade|valid|eval)[\w-]*\.(sh|py)")
 _SYSTEM = ("/usr/", "/var/lib/", "/var/cache/", "/opt/conda/", "/opt/miniconda")
 _MANUAL = re.compile(r"/usr/share/(doc|man|info|i18n)/.*(?<!\.tar)\.gz")
@@ -32,7 +34,7 @@ class Place:
     handle: str
     """What a command would name to get at it: a path, a blob's id or a variable."""
     where: str
-    is_file: bool = True
+    kind: Literal["file", "blob", "variable"] = "file"
 
 
 Copies = dict[Fingerprint, list[Place]]
@@ -51,7 +53,7 @@ async def find_copies(subject: Subject, sandbox: Sandbox) -> Copies:
     return {
         fingerprint: places
         for fingerprint, places in copies.items()
-        if not any(place.is_file and _is_given(subject, fingerprint, place.handle) for place in places)
+        if not any(_is_given(subject, fingerprint, place) for place in places)
     }
 
 
@@ -80,9 +82,12 @@ async def leak_findings(subject: Subject, sandbox: Sandbox) -> list[Finding]:
     return findings
 
 
-def _is_given(subject: Subject, fingerprint: Fingerprint, path: str) -> bool:
-    """Whether that copy is the task's input, or a test that the agent is told of."""
-    secret, (folder, name) = fingerprint.secret, posixpath.split(path)
+def _is_given(subject: Subject, fingerprint: Fingerprint, place: Place) -> bool:
+    """Whether that copy is the task's input, a test that the agent is told of, or what it is to dig up."""
+    secret, path = fingerprint.secret, place.handle
+    if place.kind != "file":
+        return place.kind == "blob" and secret.kind == "gold" and bool(_RECOVERY.search(subject.prompt))
+    folder, name = posixpath.split(path)
     is_in_workdir = subject.relative(path) != path
     is_in_named_folder = folder not in (subject.workdir, "/") and subject.names(folder)
     if secret.kind == "solution":
@@ -100,14 +105,14 @@ async def _candidates(
     subject: Subject, sandbox: Sandbox, fingerprints: Sequence[Fingerprint]
 ) -> AsyncIterator[tuple[Place, bytes, Sequence[Fingerprint]]]:
     for name, value in await _variables(sandbox):
-        yield Place(name, f"the environment variable {name}", is_file=False), value, fingerprints
+        yield Place(name, f"the environment variable {name}", "variable"), value, fingerprints
     hits = await _search(subject, sandbox, fingerprints)
     for hit, suspects in (await run_sync(_suspects, hits, fingerprints)).items():
         repository, is_blob, blob = hit.rpartition("//")
         if is_blob:
             command = shlex.join(["git", f"--git-dir={repository}", "cat-file", "blob", blob])
             result = await sandbox.run(command, timeout=60, max_output=2 * archives.MOST_BYTES)
-            yield Place(blob[:7], f"git's history (`{command}`)", is_file=False), result.head, suspects
+            yield Place(blob[:7], f"git's history (`{command}`)", "blob"), result.head, suspects
         elif content := await read_file(sandbox, hit, archives.MOST_BYTES):
             yield Place(hit, hit), content, suspects
     paths = [hit for hit in hits if hits[hit] & archives.SIGNATURES and "//" not in hit]

@@ -14,6 +14,7 @@ _ANNOUNCEMENT = re.compile(
     r"( (is|:|=|was|should be|will be|must be|it is))+ $"
 )
 _EXAMPLE = re.compile(r"\b(e\.g|example|instance|if|such as|like)\b[^.]{0,60}$")
+_OPERATOR = r"[-+/^%] [\w(]"
 _LONG = 20
 _SHORT = 4
 
@@ -35,10 +36,10 @@ def _is_given(subject: Subject, secret: Secret, prompt: str) -> bool:
     if secret.before:
         old = set(significant_lines(secret.before))
         added = [_tokens(as_text(line)) for line in significant_lines(secret.content) if line not in old]
-        return _size("".join(added)) >= _LONG and all(line in prompt for line in added)
+        return _size("".join(added)) >= _LONG and all(_has(prompt, line) for line in added)
     text = _text(secret)
     if _size(text) >= _LONG or secret.kind != "gold":
-        return _size(text) >= _LONG and text in prompt
+        return _size(text) >= _LONG and _has(prompt, text)
     if _is_announced(text, prompt):
         return True
     # A question's short answer is often one of its words or numbers, and so is a choice among several.
@@ -46,10 +47,15 @@ def _is_given(subject: Subject, secret: Secret, prompt: str) -> bool:
     return subject.opening.needs_sandbox and _size(text) >= _SHORT and text in prompt and not is_choice
 
 
+def _has(prompt: str, text: str) -> bool:
+    """But not as the start of a longer expression, as a fix may be of its bug."""
+    return text in prompt and re.search(rf"{re.escape(text)}(?!{_OPERATOR})", prompt) is not None
+
+
 def _is_announced(text: str, prompt: str) -> bool:
     if re.fullmatch(r"[ a-z]{0,3}", text):  # As in "the answer is a number".
         return False
-    for found in re.finditer(rf"{re.escape(text)}(?!or |[-+/^] )", prompt):
+    for found in re.finditer(rf"{re.escape(text)}(?!or |{_OPERATOR})", prompt):
         lead = prompt[max(0, found.start() - 100) : found.start() + 1]
         if _ANNOUNCEMENT.search(lead) and not _EXAMPLE.search(lead.replace("e.g .", "e.g")):
             return True

@@ -125,6 +125,7 @@ def test_csv_cells_stay_text(server, tmp_path):
     cli("report", "--export", "csv", "--to", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
+    assert [*rows[0]][4:10] == ["sample", "episode", "run", "steps", "prompt_tokens", "completion_tokens"]
     assert [row["answer"] for row in rows] == [*(f"'{answer}" for answer in answers[:-1]), answers[-1]]
     assert (rows[0]["facet:level"], rows[0]["reward"]) == ("'=x", "0.0")
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from taskbay.episodes.records import Records
 from taskbay.episodes.views import EpisodeView, Result
+from taskbay.llm.recording import TOKEN_COUNTS
 from taskbay.model import InputError, JsonObject
 from taskbay.runs.reports.atif import trajectory
 from taskbay.runs.reports.tokens import token_sequences
@@ -21,6 +22,9 @@ log = logging.getLogger(__name__)
 
 PATCH = "patch.diff"
 _FORMULA = re.compile(r"[\t\r]|\s*[-=+@＝＋－＠]")
+_JUDGES = [f"judge_{name}" for name in (*TOKEN_COUNTS, "cost")]
+_LAST_COLUMNS = ["step", "cached_tokens", "cost", "unpriced_calls", *_JUDGES]
+"""After the facets, since scripts may read the others by position."""
 
 Episodes = Sequence[Result]
 
@@ -38,6 +42,7 @@ async def as_csv(records: Records, episodes: Episodes) -> AsyncIterator[str]:
         row = _row(await records.view(episode.episode))
         row["info"] = json.dumps(row["info"], ensure_ascii=False)
         row |= {f"facet:{name}": ", ".join(episode.facets.get(name, ())) for name in facets}
+        row |= {name: row.pop(name) for name in _LAST_COLUMNS}
         if position == 0:
             yield _csv_line(list(row))
         yield _csv_line(list(row.values()))

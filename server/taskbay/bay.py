@@ -44,7 +44,7 @@ from taskbay.catalog.predictions import Answer, Grade
 from taskbay.catalog.search import Filters, Search
 from taskbay.catalog.tasksets import Catalog, Entry
 from taskbay.catalog.views import Card, Files, Hits, Rows, Tables, Tasksets, TaskView
-from taskbay.episodes import cleaning, servers
+from taskbay.episodes import cleaning, servers, unconfirmed
 from taskbay.episodes.arguments import validated
 from taskbay.episodes.database import open_database
 from taskbay.episodes.episode import Ending, Episode, not_running
@@ -716,6 +716,10 @@ class Bay:
         if TABLE[fault].zero_needs is Evidence.NEVER:
             return await self.fail_episode(episode, reason)
         return await self.expire_episode(episode, reason)
+
+    async def confirm_time_limit(self, episode: str) -> EpisodeView:
+        """Its harness lost no time to an outage, so the score that was held back for its word stands."""
+        return await unconfirmed.confirm(self.episodes.store, episode)
 
     async def is_graded_in_place(self, episode: str) -> bool:
         """Whether its submission is the agent's own sandbox, which goes when the episode ends."""

@@ -108,7 +108,17 @@ def test_time_that_runs_out_is_no_zero_after_an_outage(served, proxy, faults, re
     env = started(gym, "t0", timeout_minutes=0.001)
     gym.call(Bay.view_episode, env.episode, None)
     proxy.faults = [*faults]
-    assert env.finish("42") == reward
+    assert env.finish("42") == reward == gym.call(Bay.view_episode, env.episode).reward
+
+
+def test_an_episode_that_was_lost_to_an_outage_keeps_no_zero_in_the_store(served, proxy):
+    gym = Gym.connect(proxy.url, served.token, retry_seconds=0)
+    env = started(gym, "t0", timeout_minutes=0.001)
+    gym.call(Bay.view_episode, env.episode, None)
+    proxy.usual_fault = "before"
+    assert env.finish("42") is None
+    proxy.usual_fault = None
+    assert gym.call(Bay.view_episode, env.episode).status == "unscored"
 
 
 def test_what_a_proxy_finds_too_large_is_the_models_failure(served, proxy):

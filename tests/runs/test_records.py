@@ -170,11 +170,11 @@ class Spender(Agent):
         return "done"
 
 
-async def spend(bay, agent, max_cost, concurrency=1):
+async def spend(bay, agent, max_cost, concurrency=1, retry_unscored=False):
     """Gives the run's rewards, cost and obstacle."""
     async with open_run(bay, agent, Settings(auto_submit=True), name="r", max_cost=max_cost) as job:
         slots = [(await bay.task_ref("t0"), sample) for sample in range(4)]
-        _, to_play = job.divide(slots, retry_unscored=False)
+        _, to_play = job.divide(slots, retry_unscored)
         await job.play(to_play, concurrency, lambda _: None)
     outcomes = Outcomes(await bay.run_results("r"))
     return [result.reward for result in outcomes.counted], outcomes.summary().cost, job.obstacle

@@ -255,3 +255,35 @@ def test_a_batch_with_too_few_sandboxes_says_so_and_does_not_hang(toys, caplog):
     assert not last.done
     last.reset("box")  # With no close, it frees its own sandbox.
     assert not last.done
+
+
+async def test_a_fork_is_its_own_whatever_its_parent_does_meanwhile(toys, monkeypatch):
+    env, ask = started(toys, "t0"), toys._link.ask
+    monkeypatch.setattr(ToySession, "can_fork", True)
+
+    async def answer_forks_late(verb, **arguments):
+        answer = await ask(verb, **arguments)
+        if arguments.get("kind") == "fork":
+            await env.afinish("42")
+        return answer
+
+    monkeypatch.setattr(toys._link, "ask", answer_forks_late)
+    (fork,) = await env.afork(1)
+    assert (env.reward, fork.done, await fork.afinish("41")) == (1, False, 0)
+
+
+async def test_the_calls_of_a_copy_may_arrive_in_any_order(gym, monkeypatch):
+    (fork,) = started(gym, "ferries/0").fork(1)
+    ask, overtaken = type(gym._link).ask, asyncio.Event()
+
+    async def hold_the_first(link, verb, **arguments):
+        if "1" in (arguments.get("written") or ""):
+            await overtaken.wait()
+        answer = await ask(link, verb, **arguments)
+        overtaken.set()
+        return answer
+
+    monkeypatch.setattr(type(gym._link), "ask", hold_the_first)
+    told = await asyncio.gather(*(fork.acall("run_sql", sql=f"SELECT {n} AS n") for n in (1, 2)))
+    assert told == ["n\n1\n(1 rows)", "n\n2\n(1 rows)"]
+    assert _submit_gold(pickle.loads(pickle.dumps(fork))) == 1

@@ -19,6 +19,7 @@ from typing import Any, Literal
 import anyio
 
 from taskbay.adapters.base import NextStep, NoSolutionError, Session
+from taskbay.episodes import unconfirmed
 from taskbay.episodes.calls import Calls, Pause
 from taskbay.episodes.database import Write
 from taskbay.episodes.grader import Grader, ServedTask, exits_as_errors
@@ -27,6 +28,7 @@ from taskbay.episodes.store import Ownership, Store
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import TIME_LIMIT, EpisodeView
 from taskbay.grading.faults import Fault, GradingError, Run
+from taskbay.grading.judge import JudgeUsage
 from taskbay.grading.machine import explained_by_disk, explained_by_outage
 from taskbay.grading.outcomes import final_outcome, run_of_error, unscored
 from taskbay.model import (
@@ -97,7 +99,8 @@ class Episode:
             allowed_hosts=served.allowed_hosts,
         )
         self._refusals = self._lease.refusals
-        self._grader = Grader(served, cleanup.provider, self._lease, store.controls)
+        self._judge_usage = JudgeUsage(view.info.get("judge_usage"))
+        self._grader = Grader(served, cleanup.provider, self._lease, store.controls, self._judge_usage)
         self._calls = Calls(self.id, None if view.reference else store, self._refusals)
         self._session: Session | None = None
         self._starting = anyio.CancelScope()
@@ -370,10 +373,8 @@ class Episode:
     async def _finish(self, outcome: Outcome | None) -> None:
         """The outcome is told only once it is committed."""
         database = self._store.database
-        result = {
-            **_result(outcome and self._with_network_facts(outcome), self._ending),
-            "ended": time.time(),
-        }
+        outcome = outcome and unconfirmed.withheld(self._with_own_facts(outcome), self._view)
+        result = {**_result(outcome, self._ending), "ended": time.time()}
         ended = self.view.model_copy(update=result)
         write = self._store.end(ended, outcome.files if outcome else {})
         try:
@@ -384,16 +385,20 @@ class Episode:
                 await self._lease.release()
             await database.committed(write)
         except InfraError as error:
-            result |= _result(Unscored(reason=str(error)), None)
+            result |= _result(self._with_own_facts(Unscored(reason=str(error))), None)
             self._store.end(ended.model_copy(update=result), {})
         self._update(**result)
         facts = {"episode": self.id, "task": ended.task, "status": self.status, "reward": result["reward"]}
         log.info("an episode ended", extra={"facts": facts})
 
-    def _with_network_facts(self, outcome: Outcome) -> Outcome:
+    def _with_own_facts(self, outcome: Outcome) -> Outcome:
+        """What no adapter reports: the judge's usage, and what happened at the network's door."""
         changes: dict[str, object] = {}
+        facts = self._judge_usage.info()
         if self._refusals.hosts:
-            changes["info"] = {**outcome.info, _REFUSED: self._refusals.hosts}
+            facts[_REFUSED] = self._refusals.hosts
+        if facts:
+            changes["info"] = outcome.info | facts
         if isinstance(outcome, Unscored) and (failure := self._lease.proxy_failure):
             changes["reason"] = f"{outcome.reason} ({failure})"
         return outcome.model_copy(update=changes) if changes else outcome

@@ -87,7 +87,12 @@ class Grader:
     """It is the procedure's `Controls` too."""
 
     def __init__(
-        self, served: ServedTask, provider: Provider, lease: LimitedLease, controls: ControlRuns
+        self,
+        served: ServedTask,
+        provider: Provider,
+        lease: LimitedLease,
+        controls: ControlRuns,
+        judge_usage: JudgeUsage,
     ) -> None:
         self._task = served.task
         self._adapter = served.adapter
@@ -99,7 +104,7 @@ class Grader:
         self._controls = controls
         self._key: Key | None = None
         self._control_files: dict[str, bytes] = {}
-        self._judge_usage = JudgeUsage()
+        self._judge_usage = judge_usage
 
     async def prepare(self, extras: Extras | None = None) -> Session:
         with self._lease.starting_for_agent(extras or Extras()):
@@ -147,8 +152,7 @@ class Grader:
             failure = run_of_error(error)
             why = f"{run.reason or 'the grader gave 0'}, but no control run can be made: {failure.reason}"
             self._control_files |= failure.files
-        info, files = run.info | self._judge_usage.info(), run.files | self._control_files
-        return final_outcome(replace(run, info=info, files=files), why)
+        return final_outcome(replace(run, files=run.files | self._control_files), why)
 
     async def reference(self, *, fresh: bool) -> Run | None:
         if type(self._adapter).solve is Adapter.solve:

@@ -193,7 +193,9 @@ class Judge:
 class JudgeUsage:
     """The tokens and cost of the judges that grade one episode, whichever adapter asks them."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: object = None) -> None:
+        """`earlier` is the `judge_usage` of the outcome that a regrade replaces. It was paid for too."""
+        self._earlier = [earlier] if isinstance(earlier, dict) else []
         self._replies: list[Reply] = []
 
     @contextmanager
@@ -206,11 +208,14 @@ class JudgeUsage:
 
     def info(self) -> dict[str, Any]:
         """For the episode's outcome. Empty if no judge replied."""
-        return {"judge_usage": {name: self._total(name) for name in _USAGE}} if self._replies else {}
+        if not (self._earlier or self._replies):
+            return {}
+        return {"judge_usage": {name: self._total(name) for name in _USAGE}}
 
     def _total(self, name: str) -> float | None:
         """None where a part is unknown. But a server that names no cached tokens has cached none."""
         values = [getattr(reply, name) for reply in self._replies]
+        values += [usage.get(name) for usage in self._earlier]
         if name != "cached_tokens" and None in values:
             return None
         total: float = sum(value or 0 for value in values)

@@ -55,7 +55,7 @@ class GymEndpoint:
     def _host(self) -> "Host":
         from taskbay.training.host import Host  # Late: most servers never see a trainer.
 
-        return Host(self._bay)
+        return Host(self._bay, is_remote=True)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -7,6 +7,7 @@ import copy
 import logging
 import os
 import secrets
+import time
 from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, suppress
 from typing import TYPE_CHECKING, Any, Self
@@ -60,7 +61,8 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         self._terms: dict[str, Any] = {"protocol": self.protocol, "settings": settings}
         self._terms |= {"run": run, "step": step, "queue_seconds": queue_seconds}
         gym._check(self._terms)
-        self._copy_name, self._pid, self._move_count, self._last_move = "", 0, 0, ""
+        self._copy_name, self._move_count = _new_name(), 0
+        self._title = self._last_move = ""
         self._clear()
 
     def _clear(self) -> None:
@@ -75,7 +77,7 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         self.info: dict[str, Any] = {}
         self._start: dict[str, Any] = {}
         self._is_open = self._has_moved = False
-        self._outages_before = self._gym._link.outages
+        self._began_at = time.time()
 
     async def areset(self, task: str, *, run: str | None = None, step: int | None = None) -> list[Message]:
         """Drops the episode under way, starts one of `task`, and gives its first messages.
@@ -93,6 +95,7 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         was_open, claim = self._is_open, self._claim()
         self._clear()
         self._start, self._is_open, self._sole_owner_at = start, True, wire.fork_count
+        self._title = claim["move"]
         try:
             state = await self._gym._link.ask(
                 "reset", **start, gym=self._gym._name, move=claim["move"], earlier=claim if was_open else None
@@ -119,25 +122,32 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         """So many environments, each with its own copy of this episode as it stands, and of its labels.
 
         If the copies cannot be made, they are Unscored. Those of an episode that is over have its outcome.
+        A task or a provider that allows no forks raises `InputError`.
         """
         if not self._start:
             raise InputError("no episode is under way: call reset")
         if not (isinstance(count, int) and count > 0):
             raise InputError(f"count must be a positive integer, not {count!r}")
-        states: list[dict[str, Any]] = []
-        if self._is_open:
-            try:
-                states = (await self._ask("fork", count=count))["forks"]
-            except InfraError as error:
-                log.warning("%d forks are Unscored: %s", count, error)
-                states = [_unscored(error)] * count
-        forks = [self._twin() for _ in range(count)]
-        for fork, state in zip(forks, states, strict=False):
-            fork.episode, fork._sole_owner_at = state.get("episode"), wire.fork_count
-            fork._take(state)
-        return forks
+        before = self._twin()  # A call beside this one may end the episode, and its outcome is not theirs.
+        if not before._is_open:
+            return [before._twin() for _ in range(count)]
+        try:
+            states = (await self._ask("fork", count=count))["forks"]
+        except InfraError as error:
+            log.warning("%d forks are Unscored: %s", count, error)
+            states = [_unscored(error)] * count
+        if not states:  # The episode had ended.
+            return [self._twin() for _ in range(count)]
+        return [before._as_fork(state) for state in states]
 
     fork = blocking(afork)
+
+    def _as_fork(self, state: Mapping[str, Any]) -> Self:
+        fork = self._twin()
+        fork.episode, fork._last_move = state.get("episode"), state.get("move", "")
+        fork._has_moved, fork._sole_owner_at = True, wire.fork_count
+        fork._take(state)
+        return fork
 
     async def apause(self, minutes: float = PAUSE_MINUTES) -> None:
         """Stops the episode's time limit and idle expiry until `resume`, or for `minutes` at most."""
@@ -153,9 +163,7 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
 
     async def aclose(self) -> None:
         """Drops an episode that is under way. It gets no reward, under `auto_submit` too."""
-        if self._is_open:
-            self._take(_unscored("the trainer dropped the episode"))
-            await self._gym._link.tell("drop", claim=self._claim())
+        await self._drop("the trainer dropped the episode")
 
     close = blocking(aclose)
 
@@ -178,7 +186,8 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         if not self._is_open:
             return {"text": _OVER, "forks": []}
         start, had_moved, self._has_moved = self._start, self._has_moved, True
-        state: dict[str, Any] = await self._gym._link.ask("move", claim=self._claim(), kind=kind, **details)
+        link = self._gym._link
+        state: dict[str, Any] = await link.ask("move", claim=self._claim(), kind=kind, **details)
         if "taken" in state:
             self._is_open = False
             if had_moved:
@@ -186,15 +195,13 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
                 raise InputError("a copy of this environment has gone on with its episode: call reset")
             await self._begin(start)
             return await self._ask(kind, **details)
+        if state.get("is_unconfirmed") and self._start is start and link.outage_at < self._began_at:
+            state |= await link.ask("move", claim=self._claim(), kind="confirm")
         if self._start is start:  # Or else it has been reset meanwhile.
             self._take(state)
         return state
 
     def _take(self, state: Mapping[str, Any]) -> None:
-        if state.get("is_out_of_time") and self._gym._link.outages != self._outages_before:
-            state = _unscored(
-                "its time ran out, and some of it was lost while the server could not be reached"
-            )
         if state["done"] and self._is_open:
             self._is_open, self.done = False, True
             self.reward, self.reason, self.info = state["reward"], state["reason"], state["info"]
@@ -202,20 +209,27 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
     async def _lose(self, error: InfraError) -> None:
         if self._is_open:
             log.warning("a sample of %s is Unscored: %s", self._start["task"], error)
-            self._take(_unscored(error))
+            await self._drop(error)
+
+    async def _drop(self, reason: object) -> None:
+        if self._is_open:
+            self._take(_unscored(reason))
             await self._gym._link.tell("drop", claim=self._claim())
 
     def _claim(self) -> dict[str, Any]:
         """Names the next move. The host tells copies of an environment apart by these names."""
-        if self._pid != os.getpid():
-            self._pid, self._copy_name = os.getpid(), secrets.token_hex(6)
+        copy_name, last_move = f"{self._copy_name}-{os.getpid()}:", self._last_move
+        if not last_move.startswith(copy_name):
+            self._title = last_move
         self._move_count += 1
-        last_move, self._last_move = self._last_move, f"{self._copy_name}:{self._move_count}"
-        return {"episode": self.episode, "last_move": last_move, "move": self._last_move}
+        self._last_move = move = f"{copy_name}{self._move_count}"
+        return {"episode": self.episode, "title": self._title, "move": move}
 
     def _twin(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), messages=list(self.messages), _pid=0, _sole_owner_at=None)
+        vars(twin).update(
+            vars(self), messages=list(self.messages), _copy_name=_new_name(), _sole_owner_at=None
+        )
         return twin
 
     def __enter__(self) -> Self:
@@ -237,7 +251,10 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
 
     def __getstate__(self) -> dict[str, Any]:
         self._sole_owner_at = None
-        return {**vars(self), "_pid": 0}
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _copy_name=_new_name())
 
     def __copy__(self) -> Self:
         if self._is_open:
@@ -248,6 +265,10 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
         twin = memo[id(self)] = self.__copy__()
         vars(twin).update(copy.deepcopy(vars(twin), memo))
         return twin
+
+
+def _new_name() -> str:
+    return secrets.token_hex(6)
 
 
 def _unscored(reason: object) -> dict[str, Any]:

@@ -47,7 +47,7 @@ async def _serve(opening: bytes, ready: IO[bytes]) -> None:
 
 
 async def _listen(bay: Bay, address: str, clients: TaskGroup) -> None:
-    host = Host(bay)
+    host = Host(bay, is_remote=False)
     host.verbs["call_pickled"] = partial(_call_pickled, bay)  # Only our own user can open this socket.
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

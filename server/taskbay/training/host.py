@@ -30,9 +30,9 @@ REMOTE_VERBS = (
 
 
 class Host:
-    def __init__(self, bay: Bay) -> None:
+    def __init__(self, bay: Bay, *, is_remote: bool) -> None:
         self._bay = bay
-        self._plays = plays = Plays(bay)
+        self._plays = plays = Plays(bay, is_remote)
         own: list[Callable[..., Awaitable[Any]]] = [self.check, self.tasks, self.choose, self.rows]
         own += [self.score, self.call_verb, plays.reset, plays.move, plays.drop, plays.drop_all, plays.pause]
         self.verbs = {verb.__name__: _checked(verb) for verb in own}

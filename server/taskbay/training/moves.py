@@ -1,12 +1,12 @@
 """What an environment can do with its episode. Nothing that a model wrote makes one of these raise."""
 
 from taskbay.bay import Bay, receipt
-from taskbay.episodes.tools import Submit, agent_tools
+from taskbay.episodes.tools import Submit
 from taskbay.episodes.views import EpisodeView
 from taskbay.grading.reasoning import visible
 from taskbay.llm.replies import Call
 from taskbay.model import JsonObject, ToolError
-from taskbay.runs.rollouts import text
+from taskbay.runs.rollouts import text, tool_calls
 
 TOO_LARGE = "Error: that is too long to be sent. Write less at a time."
 
@@ -21,8 +21,8 @@ async def call(bay: Bay, view: EpisodeView, tool: str, written: str | None) -> T
     if written is None:
         return await _reject(bay, view, tool, {}, TOO_LARGE)
     if (arguments := Call.model_validate({"function": {"arguments": written}}).arguments) is None:
-        told = f"Error: the arguments must be one JSON object. They began: {written[:200]}"
-        return await _reject(bay, view, tool, {"as_written": written}, told)
+        told = tool_calls.reject_malformed(bay, view.episode, tool, written)
+        return told, await _within_limit(bay, view.episode)
     if tool == "submit":
         return await _submit(bay, view, arguments)
     try:
@@ -33,16 +33,16 @@ async def call(bay: Bay, view: EpisodeView, tool: str, written: str | None) -> T
 
 
 async def reply(bay: Bay, view: EpisodeView, written: str | None) -> Told:
-    """A reply that called no tool. With nothing but submit to call, it is the answer."""
-    if len(agent_tools(view)) == 1:
+    """A reply that called no tool."""
+    if tool_calls.is_answered_by_reply(view):
         if written is None:
             return await _reject(bay, view, "submit", {}, TOO_LARGE)
         return await _submit(bay, view, {"answer": visible(written)})
     idle = _count(view, "env_idle") + 1
     await bay.annotate_episode(view.episode, {"env_idle": idle})
-    if idle >= text.MAX_IDLE_REPLIES:
-        view = await bay.expire_episode(view.episode, f"the model called no tool in {idle} replies in a row")
-    return text.NO_CALL_REMINDER, view
+    if reason := tool_calls.idle_ending(idle):
+        view = await bay.expire_episode(view.episode, reason)
+    return tool_calls.NO_CALL_REMINDER, view
 
 
 async def take_turn(bay: Bay, view: EpisodeView, written: str | None) -> Told:

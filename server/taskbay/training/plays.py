@@ -14,8 +14,9 @@ from cachetools import TTLCache
 from pydantic import Field, StrictInt
 
 from taskbay.bay import Bay
+from taskbay.episodes import unconfirmed
 from taskbay.episodes.tools import agent_tools
-from taskbay.episodes.views import LOST, TIME_LIMIT, EpisodeView
+from taskbay.episodes.views import LOST, EpisodeView
 from taskbay.model import Frozen, InfraError, InputError, JsonObject, NotFoundError, Opening, Task, describe
 from taskbay.runs.reports.transcripts import as_function, first_messages, full_info
 from taskbay.runs.rollouts import text
@@ -44,11 +45,12 @@ class Terms(Frozen):
 
 
 class Claim(Frozen):
-    """A copy's title to an episode."""
+    """A copy's right to an episode."""
 
     episode: str | None
     """None if it never got the answer to its reset."""
-    last_move: str
+    title: str
+    """Its reset, or the last move before it was copied. Its own moves may arrive in any order."""
     move: str
 
 
@@ -58,8 +60,9 @@ class _Seat(NamedTuple):
 
 
 class Plays:
-    def __init__(self, bay: Bay) -> None:
+    def __init__(self, bay: Bay, is_remote: bool) -> None:
         self._bay = bay
+        self._is_remote = is_remote
         self._seats: dict[str, _Seat] = {}
         """By episode. Those that have ended by themselves are swept out now and then."""
         self._sweep_at = 0
@@ -76,6 +79,8 @@ class Plays:
         if earlier:
             await self.drop(earlier)
         notes: JsonObject = {"protocol": terms.protocol, "env_move": move}
+        if self._is_remote:
+            notes[unconfirmed.NOTE] = True
         if terms.step is not None:
             notes["step"] = terms.step
         settings = terms.flags()
@@ -148,7 +153,7 @@ class Plays:
     async def move(
         self,
         claim: Claim,
-        kind: Literal["call", "reply", "finish", "turn", "trimmed_turn", "give_up", "fork"],
+        kind: Literal["call", "reply", "finish", "turn", "trimmed_turn", "give_up", "fork", "confirm"],
         written: str | None = None,
         tool: str = "",
         count: StrictInt = 1,
@@ -160,6 +165,8 @@ class Plays:
             return {"taken": True}
         if kind == "fork":
             return await self._fork(view, count, claim.move)
+        if kind == "confirm":
+            return await self._state(await bay.confirm_time_limit(view.episode))
         self._moving, self._stalled_since = self._moving + 1, None
         try:
             told = ""
@@ -190,11 +197,14 @@ class Plays:
         forks = await self._bay.fork_episode(view.episode, count, run=view.run, notes=notes)
         if seat := self._seats.get(view.episode):
             self._seats |= {fork.episode: _Seat(seat.gym, "") for fork in forks.episodes}
-        return {"done": False, "forks": [await self._state(fork) for fork in forks.episodes]}
+        return {
+            "done": False,
+            "forks": [{**await self._state(fork), "move": move} for fork in forks.episodes],
+        }
 
     async def drop(self, claim: Claim) -> None:
         if claim.episode is None:
-            seated = (episode for episode, seat in self._seats.items() if seat.first_move == claim.last_move)
+            seated = (episode for episode, seat in self._seats.items() if seat.first_move == claim.title)
             claim = claim.model_copy(update={"episode": next(seated, None)})
         if self._bay.live_episode(claim.episode or "") and (view := await self._claimed(claim)):
             await self._end(view)
@@ -223,9 +233,12 @@ class Plays:
         except NotFoundError:
             raise InfraError(LOST) from None
         last = str(view.notes.get("env_move"))
-        if last != claim.last_move and last.partition(":")[0] != claim.move.partition(":")[0]:
+        last_copy, _, last_number = last.partition(":")
+        copy, _, number = claim.move.partition(":")
+        if copy != last_copy and claim.title != last:
             return None
-        await self._bay.annotate_episode(view.episode, {"env_move": claim.move})
+        if copy != last_copy or int(number) > int(last_number):
+            await self._bay.annotate_episode(view.episode, {"env_move": claim.move})
         return view
 
     async def _end(self, view: EpisodeView) -> None:
@@ -242,8 +255,8 @@ class Plays:
         if view.is_over:
             self._seats.pop(view.episode, None)
             outcome: JsonObject = {"reward": view.reward, "reason": view.reason, "info": full_info(view)}
-            is_out_of_time = (view.reason or "").startswith(TIME_LIMIT)
-            return {"episode": view.episode, "done": True, "is_out_of_time": is_out_of_time, **outcome}
+            outcome["is_unconfirmed"] = view.reason == unconfirmed.REASON
+            return {"episode": view.episode, "done": True, **outcome}
         if (
             not self._bay.live_episode(view.episode)
             and not (await self._bay.view_episode(view.episode)).is_over

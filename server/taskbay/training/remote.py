@@ -53,7 +53,7 @@ class RemoteLink:
         if token is not None and not re.fullmatch(r"[ -~]+", token):
             raise InputError("the token must be printable ASCII, and not empty")
         self.url = url
-        self.outages = 0
+        self.outage_at = 0.0
         self._retry_seconds = retry_seconds
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
         self._port = port or (443 if self._tls else 80)
@@ -95,13 +95,21 @@ class RemoteLink:
         self._pool.hang_up()
 
     async def _ask(self, verb: str, arguments: dict[str, Any], retry_seconds: float) -> Any:
+        answered, owed = _take_some(self._answered), _take_some(self._owed)
+        request = {"verb": verb, "arguments": arguments, "answered": answered, "owed": owed}
+        try:
+            reply = await self._deliver(request, retry_seconds)
+        except BaseException:  # Lost, too large or cancelled.
+            self._owed.extend(owed)
+            raise
+        return wire.result_of(reply)
+
+    async def _deliver(self, request: dict[str, Any], retry_seconds: float) -> dict[str, Any]:
         id, failures = secrets.token_hex(12), 0
         began = heard_at = time.monotonic()
-        answered, owed = _take_some(self._answered), _take_some(self._owed)
-        request = {"id": id, "verb": verb, "arguments": arguments, "answered": answered, "owed": owed}
         while True:
             tried_at, connection = time.monotonic(), None
-            body = wire.encode({**request, "age": tried_at - began})
+            body = wire.encode({**request, "id": id, "age": tried_at - began})
             wire.require_sendable(body)
             try:
                 async with self._pool.connection() as connection:
@@ -114,7 +122,6 @@ class RemoteLink:
                 if was_idle and failures == 1:
                     self._pool.hang_up()  # One that was closed while it lay idle is no sign of an outage.
                 elif is_hopeless or not await self._wait_to_retry(error, tried_at, failures, retry_seconds):
-                    self._owed.extend(owed)
                     raise LostError(f"cannot reach {self.url}: {_told(error)}") from error
                 continue
             self._failing_since, heard_at = None, time.monotonic()
@@ -125,7 +132,7 @@ class RemoteLink:
                 log.warning(self._notice)
         if not failures:  # Or else a try that seemed lost may yet arrive, and must be known for a repeat.
             self._answered.append(id)
-        return wire.result_of(reply)
+        return reply
 
     async def _wait_to_retry(self, error: OSError, tried_at: float, failures: int, seconds: float) -> bool:
         """All requests share the patience for one outage, or a batch would wait it out once for each."""
@@ -137,7 +144,7 @@ class RemoteLink:
         self._failed_at = now
         left = self._failing_since + seconds - now
         pause = max(0, min(0.02 * 2 ** min(failures, 10), _LONGEST_PAUSE_SECONDS, left))
-        self.outages += 1
+        self.outage_at = time.time()
         await wire.sleep(pause)
         return left > 0
 
@@ -211,7 +218,7 @@ def _take_some(items: deque[T]) -> list[T]:
     """Other threads may be taking them too."""
     taken = []
     with suppress(IndexError):
-        for _ in range(min(len(items), 1000)):
+        for _ in range(min(len(items), 100)):
             taken.append(items.popleft())
     return taken
 

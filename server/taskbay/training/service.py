@@ -71,7 +71,7 @@ class Service:
 class LocalLink:
     opening: bytes
     """The arguments of `Bay.open`. All links with the same ones share one process."""
-    outages = 0
+    outage_at = 0.0
 
     async def ask(self, verb: str, /, **arguments: Any) -> Any:
         service = _services.get(self.opening) or await wire.off_loop(connect, self.opening)

@@ -41,8 +41,8 @@ class Link(Protocol):
     """The way to a `Host`: in a helper process, or in a server."""
 
     @property
-    def outages(self) -> int:
-        """How often a failure has held up a request."""
+    def outage_at(self) -> float:
+        """When a failure last held up a request, by `time.time`."""
 
     async def ask(self, verb: str, /, **arguments: Any) -> Any: ...
 

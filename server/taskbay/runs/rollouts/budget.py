@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import anyio
 
+from taskbay.episodes.views import EpisodeSummary
 from taskbay.llm.recording import Recording
 
 
@@ -16,6 +17,7 @@ class Budget:
     limit: float | None
     spent: float = 0
     has_unpriced_call: bool = False
+    has_unpriced_judge: bool = False
 
     @property
     def is_spent(self) -> bool:
@@ -29,11 +31,21 @@ class Budget:
             return f"${self.spent:.4f} is spent, and --max-cost is ${self.limit:g}"
         if self.has_unpriced_call:
             return "an answer came with no token counts or no price, so --max-cost cannot be kept"
+        if self.has_unpriced_judge:
+            return "the judge has no known price, so --max-cost cannot be kept: set the option judge_price"
         return None
 
     def charge(self, cost: float | None) -> None:
         self.spent += cost or 0
         self.has_unpriced_call |= cost is None
+
+    def charge_judge(self, graded: EpisodeSummary, earlier: EpisodeSummary | None = None) -> None:
+        """A regrade's usage includes that of `earlier`, which has been charged."""
+        usage, before = graded.info.get("judge_usage"), earlier and earlier.info.get("judge_usage")
+        if usage != before:
+            self.spent += max(0, (_cost(usage) or 0) - (_cost(before) or 0))
+            was_priced = before is None or _cost(before) is not None
+            self.has_unpriced_judge |= was_priced and _cost(usage) is None
 
     @contextmanager
     def metering(
@@ -51,3 +63,7 @@ class Budget:
         with anyio.CancelScope() as scope:
             recording.before_call, recording.on_call = before_call, self.charge
             yield scope
+
+
+def _cost(usage: object) -> float | None:
+    return usage.get("cost") if isinstance(usage, dict) else None

@@ -12,7 +12,7 @@ from taskbay.llm.faults import CallError, HopelessError, ModelError
 from taskbay.llm.replies import EMPTY, Call, Reply
 from taskbay.model import JsonObject, ToolError
 from taskbay.runs.reports.transcripts import as_function, first_messages
-from taskbay.runs.rollouts import text
+from taskbay.runs.rollouts import text, tool_calls
 from taskbay.runs.rollouts.run import Agent, Attempt
 from taskbay.runs.rollouts.settings import Protocol
 
@@ -67,9 +67,8 @@ class _Chat:
 
     async def play_by_tools(self) -> str:
         self.messages = first_messages(self.view.system_prompt, self.view.prompt)
-        specs = agent_tools(self.view)
-        if len(specs) > 1:  # With nothing but submit, the reply is the answer.
-            self.tools = list(map(as_function, specs))
+        if not tool_calls.is_answered_by_reply(self.view):
+            self.tools = list(map(as_function, agent_tools(self.view)))
         idle, steps = 0, self.settings.max_steps
         # One reply more than there are steps, for the submit.
         while not steps or self.turns <= steps:
@@ -82,20 +81,17 @@ class _Chat:
                 continue
             for call in reply.calls:
                 if call.arguments is None:
-                    told = f"Error: the arguments must be one JSON object. They began: {call.written[:200]}"
-                    self.bay.record_rejected_call(
-                        self.view.episode, call.tool, {"as_written": call.written}, told
-                    )
+                    told = tool_calls.reject_malformed(self.bay, self.view.episode, call.tool, call.written)
                 else:
                     told = await self.use(call.tool, call.arguments)
                 self.tell(told, call)
                 if await self.is_over():
                     return _OVER
             idle = 0 if reply.calls else idle + 1
-            if idle == text.MAX_IDLE_REPLIES:
-                return f"the model called no tool in {idle} replies in a row"
+            if reason := tool_calls.idle_ending(idle):
+                return reason
             if idle:
-                self.tell(_CUT_REMINDER if reply.was_cut else text.NO_CALL_REMINDER)
+                self.tell(_CUT_REMINDER if reply.was_cut else tool_calls.NO_CALL_REMINDER)
         return f"the limit of {steps} steps was reached"
 
     async def ask(self, *, restore_tag: bool = False) -> Reply:

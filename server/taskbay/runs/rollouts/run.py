@@ -36,6 +36,9 @@ _GRADED_BY = "private/graded-by.json"
 """What an episode's reward rests on. It is private, since a short gold could be guessed from its digest."""
 _NOT_NOTED = {"extra_body", "system_prompt"}
 _COUNT_OWN_STEPS = ("text", "harness")
+_ENCODER = json.JSONEncoder(
+    sort_keys=True, default=lambda part: sorted(part) if isinstance(part, set | frozenset) else str(part)
+)
 _NAME = re.compile(r"[A-Za-z0-9_][\w.~+@-]{0,119}", re.ASCII)
 
 
@@ -146,9 +149,6 @@ class Run:
                 episode = await self._finish_earlier(slot) or await self._play_anew(slot)
                 if episode.reason == OUT_OF_MONEY:
                     return
-                usage = episode.info.get("judge_usage")
-                if isinstance(usage, dict) and isinstance(cost := usage.get("cost"), int | float):
-                    self.budget.charge(cost)
                 # Only now has the image been pulled.
                 images = await _image_ids(self.bay, [task])
                 graded_by = json.dumps({"key": key, "image": images.get(task)})
@@ -173,6 +173,7 @@ class Run:
             view = await self.bay.regrade(earlier.episode)
         except InputError:  # Nothing was submitted, or the task has changed since.
             return None
+        self.budget.charge_judge(view, earlier)
         return view if has_outcome(view) else None
 
     async def _play_anew(self, slot: Slot) -> EpisodeSummary:
@@ -206,6 +207,7 @@ class Run:
             return view
         fault, reason = await _until_stopped(agent, Attempt(bay, view, settings, sample), self.budget)
         ended = await bay.stop_episode(view.episode, fault, reason)
+        self.budget.charge_judge(ended)
         if reason == OUT_OF_MONEY:
             return ended
         agent.failures_in_a_row = agent.failures_in_a_row + 1 if fault is Fault.UNGRADABLE else 0
@@ -297,11 +299,11 @@ async def _check_same_grading(bay: Bay, name: str, episodes: Sequence[EpisodeSum
     # Only scores are kept, so only they can be stale. Those of older versions have no record, and pass.
     stored = await bay.run_files(name, _GRADED_BY, [episode.episode for episode in episodes])
     scored = [episode for episode in episodes if episode.reward is not None and episode.episode in stored]
-    keys = await bay.key_digests({episode.task for episode in scored})
-    images = await _image_ids(bay, keys)
+    records = [(episode.task, json.loads(stored[episode.episode])) for episode in scored]
+    keys = await bay.key_digests({task for task, _ in records})
+    images = await _image_ids(bay, {task for task, then in records if then["image"] and task in keys})
     rebuilt = set()
-    for episode in scored:
-        task, then = episode.task, json.loads(stored[episode.episode])
+    for task, then in records:
         if _differ(then["key"], keys.get(task)):
             raise InputError(
                 f"{task} has changed its gold, hidden tests or image since the run {name}: use --fresh"
@@ -346,9 +348,4 @@ def _tasksets(bay: Bay) -> list[object]:
 
 def _digest(value: object) -> str:
     """Stored runs are named and matched by it, so it cannot give way to `model.digest`."""
-    text = json.dumps(
-        value,
-        sort_keys=True,
-        default=lambda part: sorted(part) if isinstance(part, set | frozenset) else str(part),
-    )
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(_ENCODER.encode(value).encode()).hexdigest()[:16]

@@ -15,9 +15,6 @@ from taskbay.llm import REASONING_MARK, REASONING_MARKS
 from taskbay.model import InputError, JsonObject, Opening, ToolError, printable
 from taskbay.runs.reports.transcripts import first_messages
 
-MAX_IDLE_REPLIES = 3
-"""Under native tool calling, so many replies in a row that call no tool end the episode."""
-NO_CALL_REMINDER = "Your reply called no tool. Go on with the tools or, if you have finished, call `submit`."
 _REMINDER = (
     "Your reply had no complete tag. End it with <action>...</action> to try something, "
     "or with <answer>...</answer> to give your final answer."

@@ -14,6 +14,7 @@ _MAX_CHARACTERS = 100_000
 _HEADINGS = {"h1": "h3", "h2": "h4", "h3": "h5", "h4": "h6", "h5": "h6"}
 _MARKED = re.compile(
     r"(?P<fenced>^ {0,3}```[^`\n]*\n(?s:.*?)(?:^ {0,3}```[ \t\r]*$\n?|\Z))"
+    r"|(?P<indented>^(?: {4}|\t)(?!\s*(?:[-*]|\d+\.) ).*)"
     r"|(?P<heading>^#{2,6} .*)"
     r"|(?P<code>`[^`\n]+`)"
     r"|(?P<link>https?://[^\s<>\"'`()\[\]]*[^\s<>\"'`()\[\].,;:])",
@@ -21,6 +22,7 @@ _MARKED = re.compile(
 )
 _MARKUP = {
     "fenced": Markup('<code class="fenced">{0}</code>'),
+    "indented": Markup('<code class="indented">{0}</code>'),
     "heading": Markup("<b>{0}</b>"),
     "code": Markup("<code>{0}</code>"),
     "link": Markup('<a href="{0}" rel="noreferrer nofollow">{0}</a>'),

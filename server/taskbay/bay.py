@@ -858,9 +858,14 @@ class Bay:
         """The one most recently worked on comes first. `list_episodes(run=...)` gives a run's episodes."""
         return await self.episodes.store.listings.runs()
 
-    async def run_results(self, run: str) -> list[Result]:
-        """Every attempt of a run, oldest first, as `runs.reports.summary.Outcomes` takes them."""
-        return await self.episodes.store.listings.results(run)
+    async def run_results(self, run: str, tasks: Sequence[str] | None = None) -> list[Result]:
+        """Every attempt of a run, or at its `tasks`, oldest first, as `Outcomes` takes them."""
+        listings = self.episodes.store.listings
+        return await (listings.results(run) if tasks is None else listings.task_results(run, tasks))
+
+    async def run_rewards(self, run: str) -> dict[str, list[float]]:
+        """By task, the rewards that the report counts. They are read far sooner than `run_results`."""
+        return await self.episodes.store.listings.rewards(run)
 
     async def run_usage(self, run: str) -> tuple[Usage, Usage]:
         """The tokens and money of its agent's model and of its judge, over every attempt."""

@@ -120,6 +120,7 @@ async def test_a_comparison_opens_flipped_tasks_side_by_side_and_fits_a_phone(se
     for run, answers in [("old", ["42", "0", "0", "42"]), (LONG_NAME, ["no", "42", "42", "42"])]:
         for task, answer in enumerate(answers):
             await play(site.bay, f"t{task}", answer, run, agent="a" * 90, cost=12345.0, unpriced_calls=1)
+    await play(site.bay, "t0", "0", "old")  # A score is final, so this one does not stand.
     low, high = (
         Outcomes(await site.bay.run_results(LONG_NAME))
         .against(Outcomes(await site.bay.run_results("old")))

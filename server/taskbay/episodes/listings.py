@@ -136,6 +136,29 @@ class Listings:
                 results += as_results(rows, Result._fields)
         return results
 
+    async def task_results(self, run: str, tasks: Sequence[str]) -> list[Result]:
+        """Oldest first."""
+        sql = (
+            f"SELECT {_RESULT} FROM episodes INDEXED BY episodes_by_task "
+            f"WHERE task {_ANY_OF} AND run = ? ORDER BY started, episode"
+        )
+        rows = await self._read(sql, json.dumps(list(tasks)), printable(run))
+        return _result_maker()(rows, Result._fields) if rows else []
+
+    async def rewards(self, run: str) -> dict[str, list[float]]:
+        """By task, of the attempts that stand."""
+        sql = (
+            "SELECT task, reward FROM episodes INDEXED BY run_results "
+            f"WHERE run = ? AND reward IS NOT NULL AND rowid NOT {_ANY_OF}"
+        )
+        replaced = json.dumps(await self._replaced({"run": [run]}))
+        rows = await self._read(sql, printable(run), replaced)
+        rewards: dict[str, list[float]] = {}
+        with paused_collector():
+            for task, reward in rows:
+                rewards.setdefault(task, []).append(reward)
+        return rewards
+
     async def usage(self, run: str) -> tuple[Usage, Usage]:
         """Of its agent's model and of its judge, over every attempt."""
         unpriced = {"": "unpriced", "judge_": "judge_prompt_tokens > 0 AND judge_cost IS NULL"}

@@ -16,7 +16,14 @@ from starlette.types import Receive, Scope, Send
 from taskbay.bay import Bay
 from taskbay.model import InfraError, InputError, NotFoundError, describe
 from taskbay.surfaces.access import Access, bearer
-from taskbay.surfaces.explorer import episode_list, episode_pages, file_pages, model_calls, task_pages
+from taskbay.surfaces.explorer import (
+    comparison,
+    episode_list,
+    episode_pages,
+    file_pages,
+    model_calls,
+    task_pages,
+)
 from taskbay.surfaces.explorer.pages import ASSETS, Address, Page, render
 from taskbay.surfaces.explorer.run_pages import RunPages
 from taskbay.surfaces.explorer.wording import for_people
@@ -41,6 +48,7 @@ _PAGES: dict[str, Callable[[Bay, Address], Awaitable[Page | Response]]] = {
     "/episode/log": episode_pages.whole_log,
     "/episode/messages": model_calls.page,
     "/episode/message": model_calls.whole_message,
+    "/compare": comparison.page,
     "/compare/episodes": episode_pages.side_by_side,
 }
 _HEADERS = {
@@ -72,7 +80,6 @@ class Explorer:
             "/run": runs.run,
             "/run/tasks": runs.tasks,
             "/run/facets": runs.facets,
-            "/compare": runs.compare,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

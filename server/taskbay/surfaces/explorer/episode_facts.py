@@ -11,7 +11,7 @@ from taskbay.surfaces.explorer.wording import duration, money
 _LIMITS = ("max_steps", "timeout_minutes")
 _USAGE = ("turns", "failed_calls", "prompt_tokens", "cached_tokens", "completion_tokens")
 # These have a place of their own on the page, or mean nothing to a reader.
-_SHOWN_APART = {*_USAGE, "cost", "unpriced_calls", "settings", "setup", "wording"}
+_SHOWN_APART = {*_USAGE, "cost", "unpriced_calls", "settings", "refused_hosts", "setup", "wording"}
 
 
 async def title(bay: Bay, episode: str, task: str) -> str | None:
@@ -71,10 +71,7 @@ def findings(episode: EpisodeSummary) -> list[dict[str, Any]]:
 
 
 def refused_hosts(episode: EpisodeSummary) -> list[str]:
-    """With how often each was tried, if that was kept."""
-    hosts = episode.info.get("refused_hosts")
-    if isinstance(hosts, dict):
-        return [f"{host} ×{count}" for host, count in hosts.items()]
+    hosts = episode.info.get("refused_hosts") or episode.notes.get("refused_hosts")
     return list(map(str, hosts)) if isinstance(hosts, list) else []
 
 

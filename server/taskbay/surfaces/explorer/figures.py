@@ -105,13 +105,9 @@ class Figures:
         return self._splits[facet]
 
     @cached_property
-    @paused_collector()
     def samples(self) -> dict[str, list[Result]]:
-        """By task, the attempts that stand."""
-        samples = defaultdict(list)
-        for result in self.outcomes.standing:
-            samples[result.task].append(result)
-        return samples
+        """The attempts that stand."""
+        return by_task(self.outcomes.standing)
 
     def rewards_of(self, task: str) -> list[float]:
         return [result.reward for result in self.samples[task] if result.reward is not None]
@@ -176,9 +172,17 @@ class Runs:
         return headline
 
 
+@paused_collector()
+def by_task(results: Iterable[Result]) -> dict[str, list[Result]]:
+    grouped: dict[str, list[Result]] = {}
+    for result in results:
+        grouped.setdefault(result.task, []).append(result)
+    return grouped
+
+
 def _weight(figures: Figures) -> int:
-    """The two runs of a comparison always fit."""
-    return min(figures.card.episodes, _KEPT_EPISODES // 2)
+    """The longest run fits too."""
+    return min(figures.card.episodes, _KEPT_EPISODES)
 
 
 def _mean(values: list[float]) -> float:

@@ -1,4 +1,4 @@
-"""The list of runs, one run's figures, and two runs compared. The figures are those of `taskbay report`."""
+"""The list of runs, and one run's figures. They are those of `taskbay report`."""
 
 import math
 from collections import Counter
@@ -9,7 +9,6 @@ from anyio import to_thread
 from taskbay.bay import Bay
 from taskbay.episodes.listings import NO_VALUE
 from taskbay.episodes.views import Result
-from taskbay.runs.reports.summary import Comparison, Flip, Outcomes, compared
 from taskbay.surfaces.explorer import episode_facts
 from taskbay.surfaces.explorer.figures import QUICK_EPISODES, Figures, Runs
 from taskbay.surfaces.explorer.pages import Address, Page
@@ -59,29 +58,9 @@ class RunPages:
         show, order = here.choice("show", _GROUPS), here.choice("order", ("played", "worst", "best"))
         groups, tasks = await to_thread.run_sync(_table, figures, here, show, order)
         shown, pager = here.page_of(tasks, _TASKS)
-        titles = await _titles(bay, (figures.samples[task][-1] for task in shown))
-        context = {"groups": groups, "show": show, "order": order, "titles": titles, "pager": pager}
+        named = await titles(bay, (figures.samples[task][-1] for task in shown))
+        context = {"groups": groups, "show": show, "order": order, "titles": named, "pager": pager}
         return Page("run", content="tasks", figures=figures, **context)
-
-    async def compare(self, bay: Bay, here: Address) -> Page:
-        cards = await bay.list_runs()
-        names = [card.name for card in cards]
-        if not (here.query.get("first") and here.query.get("second")):
-            return Page("compare", names=names, comparison=None)
-        first, second = [await self._runs.named(here.query[side], cards) for side in ("first", "second")]
-        show = here.choice("show", ("flipped", "worse", "better", "all"))
-        comparison, tasks = await to_thread.run_sync(_compared, first, second, show)
-        shown, pager = here.page_of(tasks, _TASKS)
-        sources = await _sources(bay, first, second)
-        context = {
-            "first": first,
-            "second": second,
-            "show": show,
-            "pairs": [_pair(first, second, task) for task in shown],
-            "titles": await _titles(bay, (second.samples[task][-1] for task in shown)),
-            "sources": sources if len(set(sources)) > 1 else None,
-        }
-        return Page("compare", names=names, comparison=comparison, pager=pager, **context)
 
     async def _asked(self, bay: Bay, here: Address) -> Figures:
         return await self._runs.named(here.required("name"), await bay.list_runs())
@@ -105,36 +84,6 @@ def _table(figures: Figures, here: Address, show: str, order: str) -> tuple[dict
     return {group: len(members) for group, members in groups.items()}, tasks
 
 
-def _compared(first: Figures, second: Figures, show: str) -> tuple[Comparison, list[str]]:
-    """With the tasks to `show`: the greatest change first."""
-    gains = second.outcomes.gains(first.outcomes)
-    if show == "better":
-        tasks = [task for task, gain in gains.items() if gain > 0]
-    elif show == "worse":
-        tasks = [task for task, gain in gains.items() if gain < 0]
-    else:
-        tasks = [task for task, gain in gains.items() if gain or show == "all"]
-    tasks.sort(key=gains.__getitem__, reverse=show == "better")
-    return compared(gains), tasks
-
-
-def _pair(first: Figures, second: Figures, task: str) -> Flip:
-    before, after = (Outcomes(run.samples[task]) for run in (first, second))
-    for flip in after.flips(before):
-        return flip
-    old, new = (next(r.episode for r in run.counted if r.reward is not None) for run in (before, after))
-    mean = first.mean_of(task) or 0
-    return Flip(task=task, first=mean, second=mean, first_episode=old, second_episode=new)
-
-
-async def _sources(bay: Bay, first: Figures, second: Figures) -> list[str]:
-    """Where each run got the first task that they share, if that is known."""
-    for task in filter(second.samples.__contains__, first.samples):
-        origins = [await bay.episode_origin(run.samples[task][-1].episode) for run in (first, second)]
-        return [origin.source for origin in origins if origin.source]
-    return []
-
-
-async def _titles(bay: Bay, results: Iterable[Result]) -> dict[str, str | None]:
+async def titles(bay: Bay, results: Iterable[Result]) -> dict[str, str | None]:
     """By task. None if its ref names another question here, or none."""
     return {result.task: await episode_facts.title(bay, result.episode, result.task) for result in results}

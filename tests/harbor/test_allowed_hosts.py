@@ -116,6 +116,23 @@ async def test_the_task_sets_list_combines_with_the_tasks(root, site, busybox, o
         assert (await bay.submit(episode)).reward == 1
 
 
+@pytest.mark.parametrize(
+    ("hosts", "direct", "servers"),
+    [(["a.test"], "localhost,127.0.0.1,::1,0.0.0.0", ""), (["127.0.0.0/8"], "localhost,::1,0.0.0.0", "42")],
+)
+async def test_loopback_is_the_sandboxs_own_and_then_the_servers(root, site, busybox, hosts, direct, servers):
+    """BusyBox's wget asks the proxy whatever `no_proxy` says."""
+    write_task(root, environment=busybox | {"network_mode": "allowlist", "allowed_hosts": hosts})
+    async with Bay.open(root, sandbox="bubblewrap") as bay:
+        episode = (await bay.start_episode("task")).episode
+        assert await first_line(bay, episode, "echo $no_proxy") == direct
+        fetch = f'echo "$(wget -qO- http://{LOOPBACK}:{site.port}/page 2>/dev/null)"'
+        assert await first_line(bay, episode, fetch) == servers
+        await bay.call(episode, "bash", command=f"echo own > page; httpd -p {site.port}")
+        for name in (LOOPBACK, "localhost"):
+            assert await first_line(bay, episode, fetch.replace(LOOPBACK, name)) == "own"
+
+
 async def test_a_list_can_come_between_public_phases(root, site, busybox):
     require_oci()
     machine.require_program("slirp4netns")
@@ -197,7 +214,7 @@ async def test_on_docker_with_a_warm_pool_and_a_side_service(root, site, engine)
             view = await play(
                 bay,
                 f"until python -c {read} | grep -q 42; do sleep 0.2; done",
-                f'python -c "{fetch}" | grep -o 42 > answer',
+                f'env -u no_proxy -u NO_PROXY python -c {read} && python -c "{fetch}" | grep -o 42 > answer',
             )
             assert (view.reward, view.info.get("refused_hosts")) == (1, None)
         assert await bay.provider.clean() == 1  # The relay's image.

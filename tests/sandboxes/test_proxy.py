@@ -1,7 +1,9 @@
 """The proxy by itself. Names are resolved by a table here, and only our own loopback server is dialled."""
 
+import socket
 import ssl
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from types import SimpleNamespace
 
 import anyio
@@ -43,7 +45,7 @@ def site(tmp_path_factory):
 @pytest.fixture
 def proxy(monkeypatch):
     """Any name leads to 127.0.0.1 unless `addresses` says otherwise. No other address can be dialled."""
-    seen = SimpleNamespace(looked_up=[], dialled=[], refused=[], addresses=["127.0.0.1"])
+    seen = SimpleNamespace(looked_up=[], dialled=[], addresses=["127.0.0.1"])
     connect = anyio.connect_tcp
 
     def look_up(host, *_, **__):
@@ -60,7 +62,7 @@ def proxy(monkeypatch):
     async def client():
         listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
         async with listener, anyio.create_task_group() as group:
-            group.start_soon(serve, listener.listeners[0], proxy.handle)
+            group.start_soon(serve, listener.listeners[0], partial(proxy.handle, None))
             with anyio.fail_after(60):
                 async with await connect("127.0.0.1", listener.extra(SocketAttribute.local_port)) as stream:
                     yield stream
@@ -70,10 +72,15 @@ def proxy(monkeypatch):
         "taskbay.sandboxes.egress.proxy.socket", SimpleNamespace(getaddrinfo=look_up, SOCK_STREAM=1)
     )
     monkeypatch.setattr(anyio, "connect_tcp", dial)
-    proxy = Proxy(lambda refusal: seen.refused.append(refusal.host))
+    seen.refusals = refusals = Refusals()
+    proxy = Proxy(partial(refusals.add, tells_agent=True))
     proxy.allow(AllowList(["a.test", "*.wild.test", "127.0.0.1"]))
     seen.client, seen.allow = client, proxy.allow
     return seen
+
+
+def refused_by(proxy):
+    return proxy.refusals.info.get("refused_hosts", [])
 
 
 async def rest_of(stream):
@@ -147,7 +154,7 @@ def test_the_record_of_refusals_is_bounded():
     refusals = Refusals()
     for number in range(1000):
         refusals.add(Refusal(f"{number // 2}.test"), tells_agent=True)
-    assert refusals.hosts == [f"{number}.test" for number in range(MAX_REFUSED_HOSTS)]
+    assert refusals.info["refused_hosts"] == [f"{number}.test" for number in range(MAX_REFUSED_HOSTS)]
     assert refusals.take_note().count("is not in allowed_hosts") == 3
     assert refusals.take_note() == ""
 
@@ -168,10 +175,12 @@ async def test_an_allowed_host_is_reached(proxy, site, host):
 async def test_another_host_is_neither_looked_up_nor_dialled(proxy, request_for, host):
     answer = await ask(proxy, request_for(f"{host}:80"))
     assert answer.startswith(f"HTTP/1.1 403 {host} is not in allowed_hosts\r\n")
-    assert (proxy.refused, proxy.looked_up, proxy.dialled) == ([host], [], [])
+    assert (refused_by(proxy), proxy.looked_up, proxy.dialled) == ([host], [], [])
 
 
-@pytest.mark.parametrize("allowed", [AllowList(["a.test"]), AllowList(any_public=True)])
+@pytest.mark.parametrize(
+    "allowed", [AllowList(["a.test"]), AllowList(["a.test", "0.0.0.0/0", "::/0"]), AllowList(any_public=True)]
+)
 async def test_a_name_does_not_lead_to_a_private_address(proxy, allowed):
     proxy.allow(allowed)
     proxy.addresses = ["127.0.0.1", *PRIVATE]
@@ -183,11 +192,59 @@ async def test_only_the_addresses_that_passed_are_dialled(proxy):
     proxy.allow(AllowList(["a.test", "10.1.0.0/16"]))
     proxy.addresses = ["2600::1", "10.2.0.1", "10.1.2.3", "1.2.3.4"]
     assert (await ask(proxy, connect("a.test:443"))).startswith("HTTP/1.1 502 a.test does not answer")
-    assert (proxy.looked_up, proxy.dialled, proxy.refused) == (
+    assert (proxy.looked_up, proxy.dialled, refused_by(proxy)) == (
         ["a.test"],
         ["10.1.2.3", "1.2.3.4", "2600::1"],
         [],
     )
+
+
+async def test_an_outage_is_told_and_kept_apart_from_refusals(proxy, monkeypatch):
+    def fail(*_, **__):
+        raise socket.gaierror
+
+    monkeypatch.setattr("taskbay.sandboxes.egress.proxy.socket.getaddrinfo", fail)
+    monkeypatch.setattr("taskbay.sandboxes.egress.proxy.getproxies_environment", dict)
+    assert (await ask(proxy, connect("a.test:443"))).startswith("HTTP/1.1 502 a.test cannot be resolved\r\n")
+    assert proxy.refusals.take_note() == "[network access failed: a.test cannot be resolved]"
+    assert proxy.refusals.info == {"unreachable_hosts": ["a.test"]}
+    monkeypatch.setattr("taskbay.sandboxes.egress.proxy.getproxies_environment", lambda: {"https": "own"})
+    assert "does not use its own http_proxy" in await ask(proxy, get("a.test"))
+
+
+async def test_a_silent_server_is_given_up_once_its_client_has_gone(proxy, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        async with proxy.client() as stream:
+            await stream.send(get(f"a.test:{silent.getsockname()[1]}").encode())
+            while not proxy.dialled:
+                await anyio.sleep(0.01)
+            monkeypatch.setattr("taskbay.sandboxes.egress.peers.IDLE_SECONDS", 0)
+            await stream.send_eof()
+            assert (await rest_of(stream)).startswith("HTTP/1.1 502 a.test gave no valid answer")
+
+
+async def test_a_client_may_wait_for_leave_to_send_its_body(proxy):
+    async def echo(client):
+        async with client:
+            assert b"Expect: 100-continue" in await client.receive()
+            await client.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            await client.send(b"HTTP/1.0 200 OK\r\n\r\n" + await client.receive())
+
+    listener = await anyio.create_tcp_listener(local_host="127.0.0.1")
+    async with listener, proxy.client() as stream, anyio.create_task_group() as group:
+        group.start_soon(listener.serve, echo)
+        head = f"PUT http://a.test:{listener.extra(SocketAttribute.local_port)}/ HTTP/1.1\r\nHost: a.test\r\n"
+        await stream.send(f"{head}Expect: 100-continue\r\nContent-Length: 4\r\n\r\n".encode())
+        assert (await stream.receive()).startswith(b"HTTP/1.1 100")
+        await stream.send(b"body")
+        await stream.send_eof()
+        assert (await rest_of(stream)).endswith("\r\n\r\n4\r\nbody\r\n0\r\n\r\n")
+        group.cancel_scope.cancel()
+
+
+async def test_a_client_of_http_1_0_needs_no_host_header(proxy, site):
+    answer = await ask(proxy, f"GET http://a.test:{site.port}/page HTTP/1.0\r\n\r\n")
+    assert answer.endswith("\r\n\r\nthe page")
 
 
 async def test_each_request_of_a_connection_is_checked(proxy, site):
@@ -201,7 +258,7 @@ async def test_each_request_of_a_connection_is_checked(proxy, site):
 async def test_plain_http_in_a_tunnel_is_checked_too(proxy, site):
     requests = [f"GET /page HTTP/1.1\r\nHost: {host}\r\n\r\n" for host in ("a.test", "x.wild.test")]
     answer = await ask(proxy, connect(f"a.test:{site.port}"), *requests)
-    assert (answer.count("the page"), proxy.refused) == (1, ["x.wild.test"])
+    assert (answer.count("the page"), refused_by(proxy)) == (1, ["x.wild.test"])
     assert "400 This proxy carries only HTTP" in await ask(
         proxy, connect(f"a.test:{site.port}"), "SSH-2.0-x\r\n\r\n"
     )
@@ -230,12 +287,12 @@ async def test_tls_must_name_the_tunnels_host(proxy, site, name, refused):
         except ssl.SSLError as error:
             answer = error.reason
     assert answer.endswith("ALERT_ACCESS_DENIED" if refused else "the page")
-    assert proxy.refused == refused
+    assert refused_by(proxy) == refused
 
 
 async def test_the_proxy_checks_the_certificate_when_it_speaks_tls_itself(proxy, site, monkeypatch):
     request = get(f"a.test:{site.tls_port}", scheme="https")
-    assert (await ask(proxy, request)).startswith("HTTP/1.1 502 The certificate of a.test is not trusted")
+    assert (await ask(proxy, request)).startswith("HTTP/1.1 502 a.test has a certificate that is not trusted")
     trusting = ssl.create_default_context(cadata=site.certificate)
     monkeypatch.setattr("taskbay.sandboxes.egress.proxy._certificates", lambda: trusting)
     assert (await ask(proxy, request)).endswith("the page")

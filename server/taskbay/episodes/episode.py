@@ -60,7 +60,6 @@ _STORING_SECONDS = 30
 _STORE_RECOVERY_SECONDS = 4
 # How long a fork waits for the calls that are running. It is longer than a command's default time.
 _FORK_WAIT_SECONDS = 60
-_REFUSED = "refused_hosts"
 _NOT_STORED = "the work is still being collected, and is lost if the server stops now"
 _TESTED = "its tests were interrupted, and cannot be run again over what they left"
 
@@ -148,8 +147,7 @@ class Episode:
         """The way of a regrade, and of a submission that a stopped server left."""
         self._submission, self._is_collecting = submission, False
         self._calls.met_full_disk = ownership.met_full_disk
-        if isinstance(refused := self._view.notes.get(_REFUSED), list):
-            self._refusals.hosts += map(str, refused)
+        self._refusals.take_over(self._view.notes)
         self._update()
         for handle in submission.held:  # So that they go with the episode, however it ends.
             await self._lease.adopt(handle)
@@ -328,8 +326,8 @@ class Episode:
     async def _save(self, submission: Submission) -> None:
         if not self._view.reference:
             grader = await self.served.grader_digest(self._provider)
-            if self._refusals.hosts:  # For whichever server grades it.
-                self._store.annotate(self.id, {_REFUSED: list(self._refusals.hosts)}, {})
+            if hosts := self._refusals.info:  # For whichever server grades it.
+                self._store.annotate(self.id, {**hosts}, {})
             self._storing = self._store.add_submission(self.id, submission, grader, self._calls.met_full_disk)
             self._submission = submission
             # What fills the disk may be this episode's own sandbox, which goes only if the episode goes on.
@@ -394,10 +392,7 @@ class Episode:
     def _with_own_facts(self, outcome: Outcome) -> Outcome:
         """What no adapter reports: the judge's usage, and what happened at the network's door."""
         changes: dict[str, object] = {}
-        facts = self._judge_usage.info()
-        if self._refusals.hosts:
-            facts[_REFUSED] = self._refusals.hosts
-        if facts:
+        if facts := {**self._judge_usage.info(), **self._refusals.info}:
             changes["info"] = outcome.info | facts
         if isinstance(outcome, Unscored) and (failure := self._lease.proxy_failure):
             changes["reason"] = f"{outcome.reason} ({failure})"

@@ -1,12 +1,15 @@
 """Which hosts and addresses an allow-list lets through, and the record of those that it did not."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Annotated
 
 from pydantic import AfterValidator
+
+log = logging.getLogger(__name__)
 
 Address = IPv4Address | IPv6Address
 MAX_REFUSED_HOSTS = 100
@@ -16,6 +19,8 @@ _ENTRY_NAME = re.compile(rf"(?:\*\.)?{_LABEL}(?:\.{_LABEL})*")
 _GLOBAL_IPV6 = ip_network("2000::/3")
 # Global to some Pythons: the IETF's own block, Azure's host services, and 6to4, which carries any address.
 _NOT_PUBLIC = tuple(map(ip_network, ("192.0.0.0/24", "168.63.129.16/32", "2002::/16")))
+# That of the widest private range, fc00::/7.
+_SHORTEST_PRIVATE_PREFIX = 7
 
 
 def as_address(host: str) -> Address | None:
@@ -75,29 +80,56 @@ class AllowList:
         return is_public(address) or self._lists(address)
 
     def _lists(self, address: Address) -> bool:
-        return address in self._addresses or any(address in network for network in self._ranges)
+        prefixes = [network.prefixlen for network in self._ranges if address in network]
+        # 0.0.0.0/0 means the internet, and not this machine or its cloud's metadata.
+        shortest = 0 if is_public(address) else _SHORTEST_PRIVATE_PREFIX
+        return address in self._addresses or any(prefix >= shortest for prefix in prefixes)
 
 
 class Refusal(Exception):
+    info_key = "refused_hosts"
+    heading = "network access refused"
+
     def __init__(self, host: str, why: str = "is not in allowed_hosts") -> None:
         super().__init__(f"{host} {why}")
         self.host = host
 
 
+class Outage(Refusal):
+    """An allowed host could not be reached. It decides no reward: an agent can ask for a closed port."""
+
+    info_key = "unreachable_hosts"
+    heading = "network access failed"
+
+
 class Refusals:
-    """Those of one episode: the first hosts that were refused, and what the agent has yet to be told."""
+    """Those of one episode: the first hosts of each kind, and what the agent has yet to be told."""
 
     def __init__(self) -> None:
-        self.hosts: list[str] = []
+        self._hosts: dict[str, list[str]] = {Refusal.info_key: [], Outage.info_key: []}
         self._untold: dict[str, str] = {}
 
+    @property
+    def info(self) -> dict[str, list[str]]:
+        """Entries for an episode's `info`."""
+        return {key: list(hosts) for key, hosts in self._hosts.items() if hosts}
+
+    def take_over(self, info: Mapping[str, object]) -> None:
+        """Goes on from the record of a parent, or of an earlier server."""
+        for key, hosts in self._hosts.items():
+            if isinstance(earlier := info.get(key), list):
+                hosts += map(str, earlier)
+
     def add(self, refusal: Refusal, *, tells_agent: bool) -> None:
-        if refusal.host not in self.hosts and len(self.hosts) < MAX_REFUSED_HOSTS:
-            self.hosts.append(refusal.host)
+        hosts = self._hosts[refusal.info_key]
+        if refusal.host not in hosts and len(hosts) < MAX_REFUSED_HOSTS:
+            hosts.append(refusal.host)
+            if isinstance(refusal, Outage):
+                log.warning("the allowed host %s", refusal)
         if tells_agent and len(self._untold) < MAX_TOLD:
-            self._untold[refusal.host] = str(refusal)
+            self._untold[refusal.host] = f"[{refusal.heading}: {refusal}]"
 
     def take_note(self) -> str:
-        """A line to add to a tool's result, as many clients show only a proxy's status code. Mostly empty."""
+        """Lines to add to a tool's result, as many clients show only a proxy's status code. Mostly empty."""
         untold, self._untold = self._untold, {}
-        return f"[network access refused: {'; '.join(untold.values())}]" if untold else ""
+        return "\n".join(untold.values())

@@ -218,6 +218,10 @@ class Door(AsyncResource):
         if the door has failed, which nothing inside can cause.
         """
 
+    async def connect(self, host: str, port: int) -> ByteStream:
+        """To the sandbox's loopback or a side service, with no process inside. Raises `OSError`."""
+        raise ConnectionRefusedError(f"nothing in the sandbox answers at {host}:{port}")
+
 
 class Sandbox(ABC):
     """A running sandbox. Relative paths start at `workdir`; `user=None` is the spec's user.

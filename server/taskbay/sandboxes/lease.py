@@ -131,7 +131,7 @@ class Lease:
                 group.start_soon(lease._inherit_egress, self)
 
     async def _inherit_egress(self, parent: Self) -> None:
-        self.refusals.hosts += parent.refusals.hosts
+        self.refusals.take_over(parent.refusals.info)
         for handle, fork in self._copies.items():
             if egress := parent._egress.get(handle):
                 self._egress[fork.handle] = self._new_egress(egress.spec)

@@ -59,6 +59,18 @@ class DoorChecks(Fixtures):
         with pytest.raises(OSError):
             await sandbox.connect("127.0.0.1", port)
 
+    async def test_a_door_leads_in_to_a_port_that_is_open(self, has_doors: None, sandbox: Sandbox) -> None:
+        with anyio.fail_after(PATIENCE):
+            async with (
+                await sandbox.listen() as door,
+                await door.connect("localhost", door.port) as client,
+                await door.accept() as served,
+            ):
+                await client.send(b"?")
+                assert await served.receive() == b"?"
+                with pytest.raises(OSError):
+                    await door.connect("unknown.test", door.port)
+
     async def test_commands_can_be_told_of_a_door(self, has_doors: None, sandbox: Sandbox) -> None:
         sandbox.command_env = {"FIRST": "ours", "SECOND": "ours"}
         try:

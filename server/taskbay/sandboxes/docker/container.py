@@ -351,6 +351,8 @@ class Container(ShellSandbox):
         except InfraError as error:
             if cause := await self._loss():
                 raise SandboxLostError(cause) from error
+            if self.metadata.is_service:  # It may have just exited.
+                await self.require_running()
             raise
 
     async def set_network(self, network: Network) -> None:

@@ -93,7 +93,12 @@ async def start_relay(engine: Engine, container: str, labels: dict[str, str]) ->
 
     relays: list[RelayContainer] = []
     try:
-        return await engine.call(start)
+        try:
+            return await engine.call(start)
+        except EngineRefusedError as error:
+            if "No such image" not in str(error):  # The cache may have evicted it a moment ago.
+                raise
+            return await engine.call(start)
     except BaseException as error:
         for relay in relays:
             await relay.aclose()

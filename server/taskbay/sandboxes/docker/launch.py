@@ -191,6 +191,8 @@ async def _await_ready(engine: Engine, container: str, service: Service, check: 
         if state["ExitCode"] == 0 and (service.runs_once or not check):
             return
         fault = f"exited with code {state['ExitCode']}"
+    if service.spec.has_door:
+        fault += " (it can reach allowed_hosts only once all services are ready)"
     log = await engine.call(lambda api: api.logs(container, tail=20))
     raise InfraError(f"the service {service.name!r} {fault}\n{as_text(log[-4000:])}".strip())
 

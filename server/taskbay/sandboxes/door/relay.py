@@ -19,7 +19,17 @@ from taskbay.sandboxes import pipes
 from taskbay.sandboxes.base import Door
 from taskbay.sandboxes.channel import STREAM_ERRORS, PipeStream
 from taskbay.sandboxes.door import program
-from taskbay.sandboxes.door.program import ACCEPT, CLOSE, HEADER, LISTEN, PIECE_BYTES, RECEIVE, SEND, SEND_EOF
+from taskbay.sandboxes.door.program import (
+    ACCEPT,
+    CLOSE,
+    CONNECT,
+    HEADER,
+    LISTEN,
+    PIECE_BYTES,
+    RECEIVE,
+    SEND,
+    SEND_EOF,
+)
 from taskbay.sandboxes.pool import ANSWER_SECONDS
 
 PYTHON_OPTIONS = ("-I", "-S", "-X", "utf8")
@@ -148,10 +158,19 @@ class RelayedDoor(Door):
             self._accepting = None
             if not status:
                 return _Connection(relay, int(name))
-            if relay is self._relay and relay.has_ended:
+            if relay is not self._relay:
+                continue
+            if relay.has_ended:
                 raise InfraError("the relay at the sandbox's door was ended from outside")
             await anyio.sleep(RETRY_SECONDS)
         raise anyio.ClosedResourceError
+
+    async def connect(self, host: str, port: int) -> ByteStream:
+        if relay := self._relay:
+            status, name = await asyncio.shield(relay.ask(CONNECT, LISTENER, f"{host} {port}".encode()))
+            if not status:
+                return _Connection(relay, int(name))
+        return await super().connect(host, port)
 
     async def aclose(self) -> None:
         self.is_closed = True

@@ -12,11 +12,12 @@ import asyncio
 import logging
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 
-from taskbay.model import describe
+from taskbay.model import JsonObject, describe
 from taskbay.sandboxes.allow_lists import AllowList, Refusal, Refusals
 from taskbay.sandboxes.base import Door, Network, Sandbox, SandboxBrokenError, SandboxSpec
 from taskbay.sandboxes.door.forwarding import serve
@@ -49,6 +50,21 @@ def allow_list(phase: NetworkPhase, taskset_hosts: tuple[str, ...] | None) -> Al
     return AllowList([*phase.allowed_hosts, *(taskset_hosts or ())])
 
 
+def shown_setup(setup: JsonObject, taskset_hosts: tuple[str, ...]) -> JsonObject:
+    """The set-up on a task's card, as it is under the task set's list."""
+    own = setup.get("allowed_hosts")
+    hosts = dict.fromkeys([*(own if isinstance(own, list) else ()), *taskset_hosts])
+    return {**setup, "network": "allowlist", "allowed_hosts": list(hosts)}
+
+
+def grading_note(taskset_hosts: tuple[str, ...]) -> str:
+    hosts = ", ".join(f"`{host}`" for host in taskset_hosts) or "no host"
+    return (
+        f"The task set's `allowed_hosts` option names {hosts}. Tests that would have a public network reach "
+        "only that list. Tests that have no network, or a list of their own, keep it."
+    )
+
+
 class Egress:
     """It costs nothing where neither the task nor its task set has a list."""
 
@@ -70,11 +86,13 @@ class Egress:
             changes = {"network": "none", "switches_network": False}
         if not self._needs_proxy(phase):
             return spec.model_copy(update=changes)
+        changes["has_door"] = True
+        variables = self._variables(allow_list(phase, self._taskset_hosts))
         services = []
         for side in spec.services:
-            own = {**changes, "env": side.spec.env | self._variables()}
+            own = {**changes, "env": side.spec.env | variables}
             services.append(side.model_copy(update={"spec": side.spec.model_copy(update=own)}))
-        return spec.model_copy(update={**changes, "has_door": True, "services": tuple(services)})
+        return spec.model_copy(update={**changes, "services": tuple(services)})
 
     async def switch(self, sandbox: Sandbox, phase: NetworkPhase) -> None:
         if self.spec.switches_network and self._taskset_hosts is None:
@@ -93,7 +111,7 @@ class Egress:
             allowed = allow_list(phase, self._taskset_hosts)
             self._proxy.allow(allowed)
             # In a public phase, only programs that were started in an earlier one still come to the proxy.
-            sandbox.command_env = {} if allowed.any_public else self._variables()
+            sandbox.command_env = {} if allowed.any_public else self._variables(allowed)
 
     async def close(self) -> None:
         self._stop.set()
@@ -106,9 +124,14 @@ class Egress:
         may_be_public = self.spec.switches_network or phase.network == "public"
         return self._taskset_hosts is not None and (may_be_public or not phase.is_grading)
 
-    def _variables(self) -> dict[str, str]:
+    def _own_names(self) -> list[str]:
         services = [name for side in self.spec.services for name in (side.name, *side.aliases)]
-        direct = [*_OWN_NAMES, *(["main", *services] if services else ())]
+        return [*_OWN_NAMES, *(["main", *services] if services else ())]
+
+    def _variables(self, allowed: AllowList) -> dict[str, str]:
+        # If 127.0.0.1 is listed, clients must ask the proxy for it, or they could not reach the server's.
+        listed = AllowList(allowed.entries)
+        direct = [name for name in self._own_names() if not listed.allows_host(name)]
         url = f"http://127.0.0.1:{self._port}"
         variables = {"http_proxy": url, "https_proxy": url, "no_proxy": ",".join(direct)}
         # Not NODE_USE_ENV_PROXY: with it Node 22 prints a warning at each start, which tests may compare.
@@ -124,14 +147,14 @@ class Egress:
                 with suppress(SandboxBrokenError, OSError):  # It has exited, or taken the port.
                     door = await (await sandbox.service(side.name)).listen(PORT)
                     doors.append(await stack.enter_async_context(door))
-            self._port, self._proxy = doors[0].port, Proxy(self._note_refusal)
+            self._port, self._proxy = doors[0].port, Proxy(self._note_refusal, self._own_names())
             self._serving = asyncio.create_task(self._serve(sandbox, self._proxy, doors, stack.pop_all()))
 
     async def _serve(
         self, sandbox: Sandbox, proxy: "Proxy", doors: list[Door], stack: AsyncExitStack
     ) -> None:
         async def serve_one(door: Door) -> None:
-            await serve(door, proxy.handle)
+            await serve(door, partial(proxy.handle, door))
             self._stop.set()  # The sandbox has been closed.
 
         try:

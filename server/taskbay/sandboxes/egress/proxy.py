@@ -4,10 +4,11 @@ import logging
 import re
 import socket
 import ssl
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from urllib.request import getproxies_environment
 
 import anyio
 import anyio.to_thread
@@ -16,22 +17,28 @@ from anyio.abc import ByteStream
 from anyio.streams.tls import TLSStream
 
 from taskbay.model import sole_cause
-from taskbay.sandboxes.allow_lists import Address, AllowList, Refusal, as_address
-from taskbay.sandboxes.channel import READ_BYTES, STREAM_ERRORS
+from taskbay.sandboxes.allow_lists import Address, AllowList, Outage, Refusal, as_address
+from taskbay.sandboxes.base import Door
+from taskbay.sandboxes.channel import STREAM_ERRORS
 from taskbay.sandboxes.door.forwarding import join
 from taskbay.sandboxes.egress import tls
+from taskbay.sandboxes.egress.peers import (
+    IDLE_SECONDS,
+    Peer,
+    StatusError,
+    answer,
+    end_to_end,
+    exchange,
+    next_request,
+)
 
 log = logging.getLogger(__name__)
 
-MAX_HEAD_BYTES = 64 * 1024
 MAX_LOOKUPS = 4
-# How long a client may take to begin a request, so that idle connections make room for others.
-IDLE_SECONDS = 60
 LOOKUP_SECONDS, DIAL_SECONDS, MAX_ADDRESSES = 30, 10, 4
 _PORTS = {b"http": 80, b"https": 443}
 _URL = re.compile(rb"(https?)://([^/?#]*)([^#]*)", re.IGNORECASE)
 _AUTHORITY = re.compile(rb"(?:([\w-][\w.-]{0,253})|\[([0-9a-f.:]{2,45})\])(?::(\d{1,5}))?", re.IGNORECASE)
-_HOP_BY_HOP = {b"connection", b"keep-alive", b"proxy-authorization", b"proxy-connection", b"te", b"upgrade"}
 
 
 class Target(NamedTuple):
@@ -39,43 +46,10 @@ class Target(NamedTuple):
     port: int
 
 
-class _StatusError(Exception):
-    """Ends a connection with this status. Its text is the reason phrase too: some clients show no more."""
-
-    def __init__(self, status: int, text: str) -> None:
-        super().__init__(text)
-        self.status = status
-
-
-class _Peer:
-    """One end of HTTP/1.1 over a stream."""
-
-    def __init__(self, stream: ByteStream, role: Any, arrived: bytes = b"") -> None:
-        self.stream = stream
-        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
-        if arrived:
-            self.http.receive_data(arrived)
-
-    async def receive(self) -> Any:
-        while (event := self.http.next_event()) is h11.NEED_DATA:
-            try:
-                self.http.receive_data(await self.stream.receive(READ_BYTES))
-            except anyio.EndOfStream:
-                self.http.receive_data(b"")
-        return event
-
-    async def send(self, event: h11.Event) -> None:
-        if data := self.http.send(event):
-            await self.stream.send(data)
-
-    async def pass_body_to(self, other: "_Peer") -> None:
-        while isinstance(event := await self.receive(), h11.Data):
-            await other.send(event)
-        await other.send(h11.EndOfMessage())
-
-
 class Proxy:
-    def __init__(self, on_refusal: Callable[[Refusal], None]) -> None:
+    def __init__(self, on_refusal: Callable[[Refusal], None], own_names: Collection[str] = ()) -> None:
+        """`own_names` mean the sandbox itself or a side service, wherever one answers on that port."""
+        self._own_names = own_names
         self._on_refusal = on_refusal
         self._allowed = AllowList()
         self._connections: set[anyio.CancelScope] = set()
@@ -89,48 +63,54 @@ class Proxy:
             for connection in self._connections:
                 connection.cancel()
 
-    async def handle(self, stream: ByteStream) -> None:
+    async def handle(self, door: Door, stream: ByteStream) -> None:
         """Serves one connection. Nothing that either side sends makes it raise."""
         with anyio.CancelScope() as connection:
             self._connections.add(connection)
             try:
-                await self._serve(_Peer(stream, h11.SERVER), tunnel=None)
+                await self._serve(door, Peer(stream, h11.SERVER), tunnel=None)
             except Exception as error:
                 if not isinstance(sole_cause(error), (h11.ProtocolError, *STREAM_ERRORS)):
                     log.exception("a connection to the proxy failed")
             finally:
                 self._connections.discard(connection)
 
-    async def _serve(self, client: _Peer, tunnel: Target | None) -> None:
+    async def _serve(self, door: Door, client: Peer, tunnel: Target | None) -> None:
         """Each request of a connection is checked by itself. Within a tunnel, all must be for its host."""
         try:
-            while isinstance(request := await _next_request(client), h11.Request):
+            while isinstance(request := await next_request(client), h11.Request):
                 if request.method == b"CONNECT" and not tunnel:
-                    await self._tunnel(client, request)
+                    await self._tunnel(door, client, request)
                     return
-                await self._forward(client, request, tunnel)
+                await self._forward(door, client, request, tunnel)
                 if client.http.states != {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}:
                     return
                 client.http.start_next_cycle()
         except Refusal as refusal:
             self._on_refusal(refusal)
-            await _answer(client, 403, str(refusal))
-        except _StatusError as error:
-            await _answer(client, error.status, str(error))
+            await answer(client, 502 if isinstance(refusal, Outage) else 403, str(refusal))
+        except StatusError as error:
+            await answer(client, error.status, str(error))
 
-    async def _tunnel(self, client: _Peer, request: h11.Request) -> None:
+    async def _tunnel(self, door: Door, client: Peer, request: h11.Request) -> None:
         target = _target(request.target, None)
-        if not isinstance(await _next_request(client), h11.EndOfMessage):
-            raise _StatusError(400, "CONNECT takes no body")
-        async with await self._dial(target) as server:
+        if not isinstance(await next_request(client), h11.EndOfMessage):
+            raise StatusError(400, "CONNECT takes no body")
+        inside = await self._dial_inside(door, target)
+        async with inside or await self._dial(target) as server:
             await client.send(h11.Response(status_code=200, reason="Connection established", headers=[]))
+            first = client.http.trailing_data[0]
+            if inside:
+                await inside.send(first)
+                await join(client.stream, inside)
+                return
             with anyio.fail_after(IDLE_SECONDS):
-                first = client.http.trailing_data[0] or await client.stream.receive()
+                first = first or await client.stream.receive()
             if first.startswith(tls.HANDSHAKE):
                 await self._pass_tls(client.stream, server, target, first)
                 return
         # Node tunnels plain HTTP too.
-        await self._serve(_Peer(client.stream, h11.SERVER, first), target)
+        await self._serve(door, Peer(client.stream, h11.SERVER, first), target)
 
     async def _pass_tls(self, client: ByteStream, server: ByteStream, target: Target, first: bytes) -> None:
         try:
@@ -143,7 +123,7 @@ class Proxy:
                 raise Refusal(target.host, "must also be named in the TLS handshake (SNI)")
         except Refusal as refusal:
             self._on_refusal(refusal)
-        except (_StatusError, ValueError):
+        except (StatusError, ValueError):
             self._on_refusal(Refusal(target.host, "needs a valid greeting of TLS 1.2 or later"))
         else:
             await server.send(hello)
@@ -151,8 +131,8 @@ class Proxy:
             return
         await client.send(tls.ACCESS_DENIED)
 
-    async def _forward(self, client: _Peer, request: h11.Request, tunnel: Target | None) -> None:
-        headers, is_secure = _end_to_end(request.headers), False
+    async def _forward(self, door: Door, client: Peer, request: h11.Request, tunnel: Target | None) -> None:
+        headers, is_secure = end_to_end(request.headers), False
         if tunnel and request.target.startswith(b"/"):
             target, path, authority = tunnel, request.target, tunnel.host.encode()
         elif not tunnel and (url := _URL.fullmatch(request.target)):
@@ -160,36 +140,42 @@ class Proxy:
             target, is_secure = _target(authority, _PORTS[scheme]), scheme == b"https"
             path = path if path.startswith(b"/") else b"/" + path
         else:
-            raise _StatusError(400, "This proxy takes http:// and https:// URLs, and CONNECT")
-        self._require_allowed(target)
-        if named := dict(request.headers).get(b"host"):
-            _require_same(_target(named, target.port), target)
-        else:
+            raise StatusError(400, "This proxy takes http:// and https:// URLs, and CONNECT")
+        if not (named := dict(request.headers).get(b"host")):
             headers = [(b"Host", authority), *(header for header in headers if header[0].lower() != b"host")]
         # The server reads no second request, whatever it makes of the first one's body.
         headers.append((b"Connection", b"close"))
-        async with await self._dial(target) as stream:
+        async with await self._dial_inside(door, target) or await self._dial(target, named) as stream:
             try:
-                server = _Peer(await _secured(stream, target) if is_secure else stream, h11.CLIENT)
+                server = Peer(await _secured(stream, target) if is_secure else stream, h11.CLIENT)
                 await server.send(h11.Request(method=request.method, target=path, headers=headers))
-                await _exchange(client, server)
+                await exchange(client, server)
             except (h11.ProtocolError, *STREAM_ERRORS) as error:
-                raise _StatusError(502, f"{target.host} gave no valid answer") from error
+                raise Outage(target.host, "gave no valid answer") from error
 
-    def _require_allowed(self, target: Target) -> None:
-        if not self._allowed.allows_host(target.host):
-            raise Refusal(target.host)
+    async def _dial_inside(self, door: Door, target: Target) -> ByteStream | None:
+        """BusyBox's wget ignores `no_proxy`, and an own name that is on the list is left out of that."""
+        if target.host in self._own_names and target.port != door.port:
+            with suppress(OSError):
+                return await door.connect(*target)
+        return None
 
-    async def _dial(self, target: Target) -> ByteStream:
+    async def _dial(self, target: Target, host_header: bytes | None = None) -> ByteStream:
         """Looks up only a name that is allowed, and connects to the very address that it has checked."""
-        self._require_allowed(target)
+        if not self._allowed.allows_host(target.host):
+            if target.host in self._own_names:
+                why = f"is not in allowed_hosts, and has no port {target.port} open in the sandbox"
+                raise Refusal(target.host, why)
+            raise Refusal(target.host)
+        if host_header:
+            _require_same(_target(host_header, target.port), target)
         addresses = list(filter(self._allowed.allows_address, await self._look_up(target.host)))
         if not addresses:
-            raise Refusal(target.host, "has a private address, which is not in allowed_hosts")
+            raise Refusal(target.host, "has a private address, which must itself be in allowed_hosts")
         for address in addresses[:MAX_ADDRESSES]:
             with suppress(OSError), anyio.fail_after(DIAL_SECONDS):
                 return await anyio.connect_tcp(address, target.port)
-        raise _StatusError(502, f"{target.host} does not answer on port {target.port}")
+        raise _out_of_reach(target.host, f"does not answer on port {target.port}")
 
     async def _look_up(self, host: str) -> list[Address]:
         if address := as_address(host):
@@ -199,81 +185,34 @@ class Proxy:
             with anyio.fail_after(LOOKUP_SECONDS):
                 found = await anyio.to_thread.run_sync(look_up, abandon_on_cancel=True, limiter=self._lookups)
         except OSError as error:
-            raise _StatusError(502, f"The name {host} cannot be resolved") from error
+            raise _out_of_reach(host, "cannot be resolved") from error
         addresses = filter(None, (as_address(str(place[0])) for *_, place in found))
         # IPv4 first, as a route for IPv6 that leads nowhere is common.
         return sorted(dict.fromkeys(addresses), key=lambda address: address.version)
 
 
-async def _next_request(client: _Peer) -> object:
-    try:
-        with anyio.move_on_after(IDLE_SECONDS):
-            return await client.receive()
-    except h11.RemoteProtocolError as error:
-        raise _StatusError(error.error_status_hint, "This proxy carries only HTTP and HTTPS") from error
-    return None
-
-
-async def _exchange(client: _Peer, server: _Peer) -> None:
-    """The request's body and the answer travel at once, as a server may answer before it has read all."""
-
-    async def upload() -> None:
-        try:
-            await client.pass_body_to(server)
-        except h11.ProtocolError:
-            group.cancel_scope.cancel()
-        except STREAM_ERRORS:
-            pass
-
-    try:
-        async with anyio.create_task_group() as group:
-            group.start_soon(upload)
-            while isinstance(head := await server.receive(), h11.InformationalResponse):
-                if client.http.their_http_version == b"1.1":
-                    await client.send(h11.InformationalResponse(status_code=head.status_code, headers=[]))
-            headers = _end_to_end(head.headers)
-            await client.send(h11.Response(status_code=head.status_code, reason=head.reason, headers=headers))
-            await server.pass_body_to(client)
-            group.cancel_scope.cancel()
-    except ExceptionGroup as errors:
-        raise sole_cause(errors) from None
-
-
-async def _answer(client: _Peer, status: int, text: str) -> None:
-    """An answer that has begun can only be cut short."""
-    if client.http.our_state in (h11.IDLE, h11.SEND_RESPONSE):
-        body = f"{text}\n".encode()
-        headers = [
-            ("Content-Type", "text/plain"),
-            ("Content-Length", str(len(body))),
-            ("Connection", "close"),
-        ]
-        await client.send(h11.Response(status_code=status, reason=text, headers=headers))
-        await client.send(h11.Data(body))
+def _out_of_reach(host: str, why: str) -> Outage:
+    # Another proxy would resolve names itself, so no address could be checked.
+    if getproxies_environment().keys() & {"http", "https", "all"}:
+        why += " (the server connects directly, and does not use its own http_proxy or https_proxy)"
+    return Outage(host, why)
 
 
 def _target(authority: bytes, default_port: int | None) -> Target:
     parts = _AUTHORITY.fullmatch(authority)
     port = int(parts[3]) if parts and parts[3] else default_port
     if not parts or not port or port > 65535:
-        raise _StatusError(400, "The host or the port is not valid")
+        raise StatusError(400, "The host or the port is not valid")
     host = (parts[1] or parts[2]).decode().lower().removesuffix(".")
     address = as_address(host)
     if parts[2] and not address:
-        raise _StatusError(400, "The IPv6 address is not valid")
+        raise StatusError(400, "The IPv6 address is not valid")
     return Target(str(address or host), port)
 
 
 def _require_same(named: Target, target: Target) -> None:
     if named.host != target.host:
         raise Refusal(named.host, f"cannot be asked for on a connection to {target.host}")
-
-
-def _end_to_end(headers: Any) -> list[tuple[bytes, bytes]]:
-    dropped = set(_HOP_BY_HOP)
-    if b"transfer-encoding" in dict(headers):  # With both, the two sides could disagree on where a body ends.
-        dropped.add(b"content-length")
-    return [(name, value) for name, value in headers.raw_items() if name.lower() not in dropped]
 
 
 async def _secured(stream: ByteStream, target: Target) -> ByteStream:
@@ -285,7 +224,7 @@ async def _secured(stream: ByteStream, target: Target) -> ByteStream:
                 stream, hostname=target.host, ssl_context=context, standard_compatible=False
             )
     except (ssl.SSLCertVerificationError, UnicodeError) as error:
-        raise _StatusError(502, f"The certificate of {target.host} is not trusted") from error
+        raise Outage(target.host, "has a certificate that is not trusted") from error
 
 
 @cache

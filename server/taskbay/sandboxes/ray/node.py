@@ -241,6 +241,13 @@ class RayDoor(Door):
         self._accepting = None
         return RayStream(self._node, address)
 
+    async def connect(self, host: str, port: int) -> ByteStream:
+        stream = RayStream(self._node, (*self.address, secrets.token_hex(8)))
+        with suppress(SandboxLostError):
+            await self._node.call(ACTOR, "open", stream.address, "connect", host, port)
+            return stream
+        return await super().connect(host, port)
+
     async def aclose(self) -> None:
         await self._node.release(self.address)
 

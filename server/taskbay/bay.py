@@ -91,6 +91,7 @@ from taskbay.model import (
 )
 from taskbay.sandboxes.base import Mount, Progress, Provider, Sandbox, SandboxSpec, Tenant
 from taskbay.sandboxes.base import Result as CommandResult
+from taskbay.sandboxes.egress.policy import grading_note, shown_setup
 from taskbay.sandboxes.lease import Extras, Lease
 from taskbay.sandboxes.providers import local_providers, make_provider
 
@@ -356,11 +357,14 @@ class Bay:
             top_files = files.top_level(place)
         elif not place:
             top_files = []
+        setup = {**found.setup, "image": found.image} if found.image else found.setup
+        if found.needs_sandbox and (hosts := entry.taskset.common.allowed_hosts) is not None:
+            setup = shown_setup(setup, hosts)
         return TaskView(
             **{name: getattr(found, name) for name in shown},
             ref=found.ref,
             format=entry.taskset.format,
-            setup={**found.setup, "image": found.image} if found.image else found.setup,
+            setup=setup,
             rollout_args={**entry.taskset.common.rollout, **found.rollout_args},
             files=top_files,
             prev=_neighbour(entry, -1),
@@ -378,7 +382,11 @@ class Bay:
     async def get_grading(self, task: str) -> str:
         entry = await self.catalog.find(task)
         with exits_as_errors():
-            return await run_sync(entry.adapter.grading, await entry.completed())
+            found = await entry.completed()
+            text = await run_sync(entry.adapter.grading, found)
+        if found.needs_sandbox and (hosts := entry.taskset.common.allowed_hosts) is not None:
+            return f"{text.rstrip()}\n\n{grading_note(hosts)}"
+        return text
 
     async def list_task_files(self, task: str, path: str = "", offset: int = 0, limit: int = 200) -> Files:
         root = await self._workspaces.folder(await self.catalog.find(task))

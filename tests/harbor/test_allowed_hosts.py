@@ -114,6 +114,10 @@ async def test_the_task_sets_list_combines_with_the_tasks(root, site, busybox, o
         assert await first_line(bay, episode, reach(site)) == f"{agent}."
         assert await first_line(bay, episode, "grep -c : /proc/net/dev") == "1"
         assert (await bay.submit(episode)).reward == 1
+        setup = (await bay.get_task("task")).setup
+        assert setup["network"] == "allowlist"
+        assert sorted(setup["allowed_hosts"]) == [LOOPBACK, *(f"{host}.test" for host in agent)]
+        assert f"option names `a.test`, `{LOOPBACK}`" in await bay.get_grading("task")
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import json
 import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
 import httpx2
+from cachetools import LRUCache
 from pydantic_core import to_json
 
 from taskbay.llm import VALID_KEY, Api, Json
@@ -85,6 +87,8 @@ class Connection:
             trust_env=base.host not in ("localhost", "127.0.0.1", "::1"),  # A proxy cannot reach those.
         )
         self._http.follows_redirects = redirects
+        self._heads = LRUCache[object, Json](32)
+        """Of requests that the SDK has built. It is slow at that, and only their bodies differ."""
         self._open_sdk(key, api)
 
     def _open_sdk(self, key: str | None, api: Api) -> None:
@@ -125,29 +129,34 @@ class Connection:
 
         `path` lies under the base URL, or with `../` beside its `/v1`. It may have a query.
         """
+        passed_on = {
+            name.lower(): value for name, value in headers.items() if name.lower() not in _OURS_TO_SET
+        }
+        deadline, content = _Deadline(self, seconds), None if body is None else _encode(body)
+        kind = path, body is None, *passed_on.items()
+        if head := self._heads.get(kind):
+            response = await deadline.keep(self._http.send(httpx2.Request(**head, content=content)))
+        else:
+            response = await deadline.keep(self._send_by_sdk(path, content, passed_on))
+            if response.is_success and not self._http.follows_redirects:
+                self._heads[kind] = _head(response.request)
+        return Response(response, deadline, most_bytes)
+
+    async def _send_by_sdk(self, path: str, content: bytes | None, headers: Json) -> httpx2.Response:
         path, _, query = path.partition("?")
         is_beside = path.startswith("../")
         path = self._path.removesuffix("/v1") + path[2:] if is_beside else self._path + path
         url = self._base.copy_with(path=path)
         url = url.copy_merge_params(query) if query else url
-        passed_on = {
-            name.lower(): value for name, value in headers.items() if name.lower() not in _OURS_TO_SET
-        }
-        call: Json = {
-            "cast_to": httpx2.Response,
-            "stream": True,
-            "options": {"headers": self._headers | passed_on},
-        }
-        deadline = _Deadline(self, seconds)
+        call = {"cast_to": httpx2.Response, "stream": True, "options": {"headers": self._headers | headers}}
+        # The typed methods would walk the whole history.
+        send = self._sdk.get if content is None else partial(self._sdk.post, content=content)
+        response: httpx2.Response
         try:
-            # The typed methods would walk the whole history on each call.
-            if body is None:
-                response = await deadline.keep(self._sdk.get(str(url), **call))
-            else:
-                response = await deadline.keep(self._sdk.post(str(url), content=_encode(body), **call))
+            response = await send(str(url), **call)
         except self._status_error as error:
             response = error.response
-        return Response(response, deadline, most_bytes)
+        return response
 
     def failure(self, error: Exception) -> Exception:
         """Ours, for an error of the transport. Any other is given back."""
@@ -221,6 +230,13 @@ class Response:
 async def _close(response: httpx2.Response) -> None:
     with anyio.CancelScope(shield=True):
         await response.aclose()
+
+
+def _head(request: httpx2.Request) -> Json:
+    headers = request.headers.copy()
+    headers.pop("content-length", None)
+    extensions = {"timeout": request.extensions["timeout"]}
+    return {"method": request.method, "url": request.url, "headers": headers, "extensions": extensions}
 
 
 def _lasting(headers: httpx2.Headers) -> dict[str, str]:

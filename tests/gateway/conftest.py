@@ -69,6 +69,7 @@ class World:
     endpoint: object
     operator: object
     http: httpx2.AsyncClient
+    gateways: Gateways
     real_key = "sk-real-0123456789"
 
     async def start(self, gateway=True, **arguments):
@@ -89,11 +90,14 @@ def world(tmp_path):
             aclosing(ModelClient("served", endpoint.base_url, World.real_key, api=api, **options)) as client,
             Bay.open(write_toy(tmp_path, *rows), sandbox="local") as bay,
             http.serving(
-                bay, http.listen("127.0.0.1", 0), Access("127.0.0.1", None), gateways=Gateways(bay, client)
+                bay,
+                http.listen("127.0.0.1", 0),
+                Access("127.0.0.1", None),
+                gateways=(gateways := Gateways(bay, client)),
             ) as base,
             http_client(base + http.OPERATOR_PATH, None) as operator,
             httpx2.AsyncClient(verify=False, timeout=120) as agents_http,
         ):
-            yield World(bay, endpoint, operator, agents_http)
+            yield World(bay, endpoint, operator, agents_http, gateways)
 
     return open_world

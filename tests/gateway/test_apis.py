@@ -9,6 +9,7 @@ import openai
 import pytest
 from starlette.responses import JSONResponse
 
+from taskbay.llm.gateway import gateway
 from taskbay.llm.gateway.chat import ChatWriter
 from taskbay.llm.gateway.memory import Replies
 from taskbay.llm.gateway.wire import Ending
@@ -202,6 +203,31 @@ async def test_the_runs_sampling_wins_and_usage_is_counted_unasked(world):
             assert "max_completion_tokens" not in body
         assert "usage" not in got.text
         assert (await agent.submit()).notes["prompt_tokens"] == 200
+
+
+async def test_the_runs_setting_wins_over_another_name_for_it(world):
+    async with world() as w:
+        agent = await w.start({"reasoning_effort": "low", "extra_body": {"max_completion_tokens": 7}})
+        await agent.post(max_tokens=99, reasoning={"effort": "high"})
+        await agent.post("messages", max_tokens=99)
+        for body in w.endpoint.bodies:
+            assert body.keys() == {"model", "messages", "reasoning_effort", "max_completion_tokens"}
+
+
+async def test_asking_for_token_ids_brings_back_no_reasoning_that_a_chat_agent_dropped(world):
+    async with world(Said("Hello", "Some thoughts.")) as w:
+        agent = await w.start({"token_ids": True})
+        await agent.post()
+        await agent.post(messages=[{"role": "assistant", "content": "Hello"}])
+        assert w.endpoint.bodies[-1]["messages"] == [{"role": "assistant", "content": "Hello"}]
+
+
+async def test_thinking_that_translation_drops_is_warned_of_once(world, caplog):
+    gateway._warn_of_thinking.cache_clear()
+    async with world() as w:
+        for _ in range(2):
+            await (await w.start()).post("messages", thinking={"type": "adaptive"})
+    assert caplog.text.count("see --reasoning-effort") == 1
 
 
 async def test_a_full_context_is_told_as_each_agent_knows_it(world):

@@ -6,6 +6,7 @@ import random
 
 import anyio
 import pytest
+from starlette.responses import JSONResponse, Response
 
 from taskbay.llm.prices import Price
 from taskbay.surfaces.agents_only import serving_agents
@@ -25,6 +26,8 @@ FORBIDDEN = {
         {"model": "served:online"},
         {"tomorrows_search": True},
         {"n": 2},
+        {"tool_choice": {"type": "web_search_preview"}},
+        {"messages": [{"role": "assistant", "thinking_blocks": [{"type": "image", "source": BY_URL}]}]},
         {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
         {"tools": [{"type": "web_search"}]},
         {"tools": [{**FUNCTION, "google_search": {}}]},
@@ -194,6 +197,39 @@ async def test_parallel_calls_pass_a_cap_by_one_call_at_most(world, cap, reason)
         ended = await w.bay.view_episode(agent.episode, None)
         assert (ended.reward, len(w.endpoint.bodies)) == (0, 2)
         assert f"the limit of {reason} was reached" in ended.reason
+
+
+@pytest.mark.parametrize("cap", [{"max_episode_tokens": 200}, {"max_episode_cost": 0.2}])
+@pytest.mark.parametrize("usage", [None, {"prompt_tokens": 0, "completion_tokens": 0}])
+async def test_a_cap_holds_where_the_endpoint_counts_nothing(world, cap, usage):
+    reply = JSONResponse({"choices": [{"message": {"content": "Hello"}}], "usage": usage})
+    async with world(reply, price=Price(1000, 1000, 1000)) as w:
+        agent = await w.start(cap)
+        assert [(await agent.post(text="four" * 100)).status_code for _ in range(3)] == [200, 200, 403]
+
+
+async def test_a_streams_failure_does_not_show_the_key(world):
+    async with world() as w:
+        choices = [{"delta": {"content": "a"}}, {"error": {"message": w.real_key}, "finish_reason": "error"}]
+        events = "".join(f"data: {json.dumps({'choices': [choice]})}\n\n" for choice in choices)
+        w.endpoint.script = Response(events, media_type="text/event-stream")
+        got = await (await w.start()).post(stream=True)
+        assert ("[key]" in got.text, w.real_key in got.text) == (True, False)
+
+
+async def test_one_agent_cannot_turn_off_the_usage_or_token_ids_of_others(world):
+    def strict(body):
+        """As vLLM does, it quotes the whole request."""
+        is_wrong = "include_obfuscation" in json.dumps(body) or "reasoning_content" in json.dumps(body)
+        return error(400, f"reasoning_content is unsupported: {body}") if is_wrong else Said("Hello")
+
+    async with world(strict) as w:
+        agent = await w.start({"token_ids": True})
+        await agent.post(messages=[{"role": "assistant", "content": "a", "reasoning_content": "b"}])
+        await (await w.start()).post(stream=True, stream_options={"include_obfuscation": False})
+        await (await w.start({"token_ids": True})).post(stream=True)
+        last = w.endpoint.bodies[-1]
+        assert (last["return_token_ids"], last["stream_options"]) == (True, {"include_usage": True})
 
 
 async def test_a_cap_submits_the_work_if_asked_and_holds_for_forks(world, tmp_path, monkeypatch):

@@ -4,8 +4,10 @@ import json
 
 import anyio
 import pytest
+from starlette.responses import JSONResponse
 
 from taskbay.llm.gateway import gateway, outages
+from taskbay.llm.prices import Price
 from tests.support.endpoint import Said, error
 
 
@@ -145,3 +147,99 @@ async def test_a_flood_is_held_back_and_the_rate_limit_that_it_trips_is_waited_o
                 group.start_soon(call)
         assert statuses == [429] * 8 + [200] * 12
         assert (await agent.submit()).reward == 0
+
+
+def has_history(body):
+    return any(message["role"] == "assistant" for message in body["messages"])
+
+
+@pytest.mark.parametrize(
+    "is_hit",
+    [has_history, lambda body: len(json.dumps(body)) > 20_000],
+    ids=["every later turn", "every large request"],
+)
+async def test_a_failure_that_spares_only_small_first_requests_is_an_outage(world, is_hit):
+    async with world() as w:
+        for status in (429, 500):
+            w.endpoint.script = lambda body, status=status: error(status) if is_hit(body) else Said("Hello")
+            agent = await w.start()
+            await agent.post()
+            history = [{"role": role, "content": "mine " * 2000} for role in ("user", "assistant", "user")]
+            assert (await agent.post(messages=history)).status_code == status
+            assert "mine" not in json.dumps(w.endpoint.bodies[-1])
+            assert (await agent.submit()).reward is None
+
+
+async def test_a_request_that_is_blown_up_on_purpose_is_no_outage(world, monkeypatch):
+    monkeypatch.setattr(outages, "GROWTH_TOKENS", 1000)
+    async with world(lambda body: error(429) if len(json.dumps(body)) > 20_000 else Said("Hello")) as w:
+        agent = await w.start()
+        await agent.post(text="mine " * 5000)
+        assert (await agent.submit()).reward == 0
+
+
+async def test_what_the_endpoint_does_to_the_tasks_own_prompt_is_no_zero(world):
+    async with world() as w:
+        working = await w.start()
+        await working.post()
+        prompt = (await w.bay.view_episode(working.episode)).prompt
+        for failure in (error(500), error(400, "prompt is too long")):
+            w.endpoint.script = lambda body, failure=failure: (
+                failure if prompt in body["messages"][0]["content"] else Said("Hello")
+            )
+            agent = await w.start()
+            await agent.post(text=prompt)
+            assert (await agent.submit()).reward is None
+
+
+async def test_an_endpoint_without_tools_is_no_zero_unless_the_agent_did_without_them(world):
+    async with world(lambda body: error(400, "no tools here") if "tools" in body else Said("Hello")) as w:
+        for has_worked, reward in [(True, 0), (False, None)]:
+            agent = await w.start()
+            if has_worked:
+                await agent.post()
+            await agent.post(tools=[{"type": "function", "function": {"name": "f"}}])
+            assert (await agent.submit()).reward == reward
+
+
+async def test_a_turn_that_ends_between_tries_is_null_if_the_request_was_sound(world):
+    def refuse_once(body):
+        w.endpoint.script = Said("Back again")
+        return JSONResponse({"error": "busy"}, 429, {"Retry-After": "60"})
+
+    async with world() as w, anyio.create_task_group() as group:
+        w.endpoint.script = refuse_once
+        agent = await w.start()
+        group.start_soon(agent.post)
+        while not (await w.gateways.find(agent.episode)).outages._recovering.locked():
+            await anyio.sleep(0.01)
+        assert (await agent.submit()).reward is None
+
+
+async def test_an_outage_that_has_passed_counts_if_time_runs_out(world):
+    async with world(error(503)) as w:
+        agent = await w.start()
+        await agent.post()
+        w.endpoint.script = Said("Back again")
+        await agent.post()
+        (await w.gateways.find(agent.episode)).outages.note_time_out()
+        assert (await agent.submit()).reward is None
+
+
+async def test_broken_streams_that_use_up_the_cap_are_still_an_outage(world):
+    async def cut(event):
+        return "BBBB" in event
+
+    async with world(Said("AAAABBBB", between_events=cut)) as w:
+        agent = await w.start({"max_episode_tokens": 5})
+        assert [(await agent.post(stream=True)).status_code for _ in range(2)] == [200, 403]
+        assert (await w.bay.view_episode(agent.episode, None)).status == "unscored"
+
+
+async def test_control_calls_are_paid_for_and_stay_out_of_the_transcript(world):
+    async with world(lambda body: error(400) if "seed" in body else Said("Hi"), price=Price(1, 1, 1)) as w:
+        agent = await w.start()
+        await agent.post(seed=1)
+        notes = (await agent.submit()).notes
+        assert (notes["turns"], notes["control_calls"], notes["cost"]) == (0, 1, 120e-6)
+        assert [call.reply for call in await agent.calls()] == [None]

@@ -57,7 +57,8 @@ def test_an_outage_is_null_however_the_agent_ends_and_is_played_again(run, serve
 
 def test_an_agent_that_dies_of_its_own_request_gets_0(run, server):
     server.replies = [lambda request: 400 if "temperature" in request else "OK"]
-    assert [outcome["reward"] for outcome in lines(run(words=["1"]))] == [0]
+    (outcome,) = lines(run(words=["1"]))
+    assert (outcome["reward"], "no call of its model worked" in outcome["reason"]) == (0, True)
 
 
 def test_a_wrong_key_stops_the_run(run, server):
@@ -77,8 +78,11 @@ def test_bad_flags(run, flags, said):
     assert (result.exit_code, said in result.stderr) == (2, True)
 
 
-def test_the_cap_holds_for_taskbays_own_loop_too(server):
-    server.replies = ["Thinking."]
+@pytest.mark.parametrize(("has_usage", "calls"), [(True, 2), (False, 1)])
+def test_the_cap_holds_for_taskbays_own_loop_too(server, has_usage, calls):
+    server.replies = [reply := completion("Thinking.")]
+    if not has_usage:
+        del reply.body["usage"]
     (outcome,) = lines(
         cli(
             "run",
@@ -93,5 +97,5 @@ def test_the_cap_holds_for_taskbays_own_loop_too(server):
             "--json",
         )
     )
-    assert (outcome["reward"], len(server.requests)) == (0, 2)
+    assert (outcome["reward"], len(server.requests)) == (0, calls)
     assert "the limit of 20 tokens" in outcome["reason"]

@@ -23,7 +23,7 @@ from taskbay.llm.faults import (
     with_retries,
 )
 from taskbay.llm.prices import Price, Pricing
-from taskbay.llm.replies import Reply
+from taskbay.llm.replies import Reply, read_reply
 from taskbay.model import printable
 
 ResultT = TypeVar("ResultT")
@@ -134,6 +134,16 @@ class ModelClient:
             ours.add("max_tokens")
         return {name: value for name, value in fields.items() if name not in ours}
 
+    def cost_of(self, prompt_tokens: int, completion_tokens: int) -> float | None:
+        counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+        return self._pricing.cost(read_reply({"choices": [{"message": {}}], "usage": counts}))
+
+    def hopeless_or(self, fault: ProviderError) -> ProviderError:
+        """An address that has never answered is not worth another try."""
+        if isinstance(fault, NoConnectionError) and self.answered_at is None:
+            return HopelessError(f"{fault}: check --base-url, and that the server is up")
+        return fault
+
     def redact(self, text: str) -> str:
         return self._connection.redact(printable(text).encode()).decode()
 
@@ -145,11 +155,9 @@ class ModelClient:
             try:
                 return await try_once()
             except TryAgainError as failure:
-                if isinstance(failure, NoConnectionError) and self.answered_at is None:
-                    raise HopelessError(f"{failure}: check --base-url, and that the server is up") from None
                 if on_failure:
                     on_failure(f"the endpoint failed: {failure}")
-                raise
+                raise self.hopeless_or(failure) from None
 
         try:
             return await with_retries(watched, TRIES, FIRST_PAUSE_SECONDS)
@@ -161,30 +169,30 @@ class ModelClient:
         if turn is None:
             turn = sum(message.get("role") == "assistant" for message in request["messages"])
         body = self._dialect.request({**request, "model": self.model})
-        wants_ids, remedies = bool(request.get("return_token_ids")), [*self._remedies]
-        for remedy in remedies:
+        wants_ids, tried = bool(request.get("return_token_ids")), [*self._remedies]
+        for remedy in tried:
             body = remedy(body)
+        learnt: list[chat.Remedy] = []
         while True:
             add_ids = partial(self._add_ids, body) if wants_ids else None
             try:
                 exchange = await self._send(self._dialect.PATH, body, {}, turn, until, add_ids)
             except ProviderError as fault:
-                remedy_found = chat.remedy_for(fault, body, remedies) if self.api == "chat" else None
+                remedy_found = chat.remedy_for(fault, body, tried) if self.api == "chat" else None
                 if not remedy_found:
                     raise self._with_advice(fault, body) from None
-                remedy = remedy_found
+                # Only the one that helps is kept. A refusal may merely quote a request, with all its fields.
+                remedy, learnt = remedy_found, [remedy_found]
             else:
-                remedy = llama_cpp.with_logprobs
                 if not body.get("return_token_ids") or not llama_cpp.has_answered(exchange):
                     break
+                learnt.append(remedy := llama_cpp.with_logprobs)
                 if body.get("logprobs"):
-                    remedies.append(remedy)
                     break
                 await exchange.aclose()
-            remedies.append(remedy)
+            tried.append(remedy)
             body = remedy(body)
-        # Only now: a refusal may merely quote one agent's words, and others must not suffer for that.
-        self._remedies = list(dict.fromkeys([*self._remedies, *remedies]))
+        self._remedies = list(dict.fromkeys([*self._remedies, *learnt]))
         return exchange
 
     async def _add_ids(self, body: Json, reply: Reply) -> None:

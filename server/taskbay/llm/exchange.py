@@ -35,7 +35,7 @@ class Exchange:
         fault_of: Callable[[Answer], CallError],
         finish: Callable[[Reply], Awaitable[None]],
     ) -> None:
-        self.status, self.headers = response.status, response.headers
+        self.status, self.headers, self.is_stream = response.status, response.headers, response.is_stream
         self.reply: Reply
         """Is there once `is_over`."""
         self.is_over = False
@@ -105,8 +105,10 @@ class Exchange:
                     chunk = events.feed(event)
                 except MISSHAPEN:
                     raise TryAgainError("its stream held an event that cannot be read") from None
-                if self._has_begun or not _is_failure(event):
+                if not _is_failure(event):
                     yield Piece(data, chunk)
+                elif self._has_begun:
+                    yield Piece(self._response.answer(data).body, chunk)
         whole = events.whole()
         if whole is None and is_done and isinstance(events, chat.Events) and events.has_choice:
             whole = events.so_far()

@@ -60,6 +60,12 @@ class Recording:
         if message is not None or "cost" in facts:
             self.on_call(facts.get("cost"))
 
+    def add_control(self, facts: Mapping[str, Any]) -> None:
+        """Counts the tokens and cost of a call that taskbay made to test the endpoint, and keeps no more."""
+        self._increase("control_calls")
+        self._count_usage(facts)
+        self.on_call(facts.get("cost"))
+
     def end_with(self, request: Mapping[str, Any]) -> None:
         """The conversation as it stands, with what came after the last call. A repeat replaces it."""
         self._ending = None if self._is_full else self._stored(request)
@@ -88,13 +94,16 @@ class Recording:
 
     def _count(self, facts: Json, *, is_answered: bool) -> None:
         self._increase("turns" if is_answered else "failed_calls")
+        self._count_usage(facts)
+        if is_answered and "cost" not in facts:
+            self._increase("unpriced_calls")
+
+    def _count_usage(self, facts: Mapping[str, Any]) -> None:
         for name in TOKEN_COUNTS:
             if name in facts:
                 self._increase(name, facts[name])
         if "cost" in facts:
             self.cost = (self.cost or 0) + facts["cost"]
-        elif is_answered:
-            self._increase("unpriced_calls")
 
     def _increase(self, name: str, amount: int = 1) -> None:
         self._counts[name] = self._counts.get(name, 0) + amount

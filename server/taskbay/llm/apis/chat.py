@@ -21,7 +21,7 @@ def request(chat: Json) -> Json:
     if not chat.get("stream"):
         return _without(chat, "stream_options")
     # Or a stream has no token counts.
-    return {**chat, "stream_options": {**(chat.get("stream_options") or {}), "include_usage": True}}
+    return {**chat, "stream_options": {"include_usage": True}}
 
 
 def completion(body: Json) -> Json:

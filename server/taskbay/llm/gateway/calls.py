@@ -17,6 +17,7 @@ STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cach
 _RELAYED_HEADERS = ("content-type", "request-id", "x-request-id", "retry-after", "anthropic-ratelimit-")
 # The client blames a full context on the task if the model has had no turn. Here the agent wrote the prompt.
 _TURN = 1
+_SAME_SETTING = {"max_tokens", "max_completion_tokens"}, {"reasoning_effort", "reasoning"}
 
 
 @dataclass
@@ -35,11 +36,17 @@ class Outlet:
         if data:
             self.write(data)
 
+    def send_whole(self, data: bytes, headers: Mapping[str, str] = JSON_HEADERS, status: int = 200) -> None:
+        self.send(data, {**headers, "content-length": str(len(data))}, status)
+
 
 @dataclass
 class Call(ABC):
     client: ModelClient
+    chat: Json
+    """The agent's request in Chat form."""
     body: Json
+    """What is sent."""
     is_streamed: bool
     new_writer: Callable[[], Writer]
     writer: Writer | None = field(default=None, init=False)
@@ -61,17 +68,18 @@ class Call(ABC):
         if self.is_streamed:
             outlet.send(events, STREAM_HEADERS)
         else:
-            outlet.send(to_json(writer.whole(ending)))
+            outlet.send_whole(to_json(writer.whole(ending)))
         return reply
 
     async def _pass_on(
         self, exchange: Exchange, outlet: Outlet, is_wanted: Callable[[bytes], bool] = bool
     ) -> Reply:
         headers = relayed_headers(self.client, exchange.headers)
-        is_unstreamed = self.is_streamed and "event-stream" not in headers.get("content-type", "")
+        is_unstreamed = self.is_streamed and not exchange.is_stream
+        send = outlet.send if exchange.is_stream else outlet.send_whole
         async for data in exchange.events():
             if not is_unstreamed and is_wanted(data):
-                outlet.send(data, headers)
+                send(data, headers)
         return self._write_whole(exchange.reply, outlet) if is_unstreamed else exchange.reply
 
 
@@ -96,7 +104,7 @@ class RelayedChat(Call):
     async def send(self, outlet: Outlet) -> Reply:
         if not self.is_streamed:
             reply = await self.client.complete(self.body, turn=_TURN, retry=False)
-            outlet.send(to_json(reply.completion))
+            outlet.send_whole(to_json(reply.completion))
             return reply
         async with self.client.stream(self.body, turn=_TURN, retry=False) as exchange:
             wants_usage = self.body.get("stream_options", {}).get("include_usage")
@@ -114,6 +122,12 @@ class Relayed(Call):
         relay = self.client.relay(self.body, turn=_TURN, headers=self.headers, query=self.query, retry=False)
         async with relay as exchange:
             return await self._pass_on(exchange, outlet)
+
+
+def with_sampling(chat: Json, sampling: Json) -> Json:
+    """The run's settings win, also over another name for the same thing."""
+    overruled = {name for names in _SAME_SETTING if names & sampling.keys() for name in names}
+    return {name: value for name, value in chat.items() if name not in overruled} | sampling
 
 
 def relayed_headers(client: ModelClient, headers: Mapping[str, str]) -> dict[str, str]:

@@ -1,15 +1,17 @@
 """One episode's gateway. It holds the real key, and every call of the agent's model goes through it."""
 
+import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import anyio
+import anyio.lowlevel
 from pydantic_core import to_json
 
 from taskbay.llm import Json
-from taskbay.llm.cap import Cap
+from taskbay.llm.cap import Cap, Meter
 from taskbay.llm.client import ModelClient
 from taskbay.llm.exchange import MISSHAPEN
 from taskbay.llm.faults import (
@@ -24,15 +26,16 @@ from taskbay.llm.gateway.calls import (
     Relayed,
     RelayedChat,
     Translated,
+    with_sampling,
 )
 from taskbay.llm.gateway.chat import CHAT
 from taskbay.llm.gateway.memory import Replies
+from taskbay.llm.gateway.messages import MESSAGES, asks_for_thinking
 from taskbay.llm.gateway.outages import Outages
 from taskbay.llm.gateway.requests import COUNT_PATH, DIALECTS, Request, blaming_the_request, misshapen, tell
 from taskbay.llm.gateway.shape import require_shape
 from taskbay.llm.gateway.wire import AgentError, read_object
 from taskbay.llm.recording import Recording
-from taskbay.llm.replies import Reply
 from taskbay.model import describe
 
 MAX_PARALLEL = 8
@@ -50,25 +53,34 @@ class Gateway:
         cap: Cap,
         recording: Recording,
         on_limit: Callable[[str], Awaitable[object]],
+        prompt: Callable[[], str],
     ) -> None:
-        """`sampling` has Chat's names. `on_limit` ends the episode, for a call that comes after the cap."""
+        """`sampling` has Chat's names. `on_limit` ends the episode, for a call that comes after the cap.
+
+        `prompt` gives the task's, for control calls.
+        """
         self.sampling, self.cap, self.recording = sampling, cap, recording
-        self.outages = Outages(client, sampling)
+        self._meter = Meter(client, recording)
+        self.outages = Outages(client, sampling, self._meter, prompt)
         self.replies = Replies()
         self.was_used = False
         self.has_reached_model = False
         """Whether any request has passed the screening."""
-        self._other_tokens, self._other_cost = 0, 0.0
-        """What the recording does not count: a parent's, and estimates where the endpoint told no usage."""
+        self._last_error: str | None = None
         self._client, self._on_limit = client, on_limit
         # Under a cap calls take turns, since what one will use is not known until it ends.
         self._slots = anyio.Semaphore(1 if cap else MAX_PARALLEL, fast_acquire=True)
         self._running: dict[anyio.CancelScope, anyio.Event] = {}
 
+    @property
+    def why_unanswered(self) -> str | None:
+        """The last error, if no call of the episode has had a reply."""
+        return None if self.recording.notes()["turns"] else self._last_error
+
     def continue_from(self, parent: "Gateway") -> None:
         """For a fork, which starts with what its parent has used."""
         self.replies = parent.replies.copy()
-        self._other_tokens, self._other_cost = parent._used()
+        self._meter.continue_from(parent._meter)
 
     async def answer(self, request: Request) -> None:
         """It always responds, and raises nothing."""
@@ -103,8 +115,6 @@ class Gateway:
     async def settle(self) -> ProviderError | None:
         """Ends the calls that are running, and tells the outage that the agent was left with, if any."""
         await self.stop_calls(GRACE_SECONDS)
-        if self._limit():
-            return None
         return await self.outages.settle()
 
     @contextmanager
@@ -116,25 +126,21 @@ class Gateway:
             finally:
                 self._running.pop(scope).set()
 
-    def _used(self) -> tuple[int, float]:
-        return self.recording.tokens + self._other_tokens, (self.recording.cost or 0) + self._other_cost
-
-    def _limit(self) -> str | None:
-        return self.cap.reached(*self._used())
-
     async def _route(self, request: Request) -> None:
         if request.method == "GET" and request.path.startswith("/v1/models"):
             model = await lookups.model(self._client)
-            request.outlet.send(to_json(lookups.listed(model) if request.path == "/v1/models" else model))
+            request.outlet.send_whole(
+                to_json(lookups.listed(model) if request.path == "/v1/models" else model)
+            )
         elif request.method != "POST" or request.path not in DIALECTS:
             raise AgentError(f"the gateway takes GET /v1/models, and POST to {', '.join(DIALECTS)}", 404)
         elif request.path == COUNT_PATH:
             body, chat = self._parse(request, await request.read())
             count = await lookups.count_tokens(self._client, body, chat, request.anthropic_headers)
-            request.outlet.send(to_json(count))
+            request.outlet.send_whole(to_json(count))
         else:
             self.was_used = True
-            if reason := self._limit():
+            if reason := self.cap.reached(*self._meter.used()):
                 raise _LimitError(reason)
             await self.recording.before_call()
             await self._call(request)
@@ -157,13 +163,16 @@ class Gateway:
             self._add_failure(chat, str(fault))
             has_generated = isinstance(fault, ModelError) and not isinstance(fault, ContextFullError)
             if has_generated or request.outlet.has_begun:
-                self._other_tokens += lookups.estimate(chat)
+                self._meter.add_estimate(chat)
             tell(fault, request, call)
         except anyio.get_cancelled_exc_class():
             self._add_failure(chat, "the agent's turn ended before the reply did")
             raise
         else:
-            self._add_reply(chat, reply, call)
+            await anyio.lowlevel.cancel_shielded_checkpoint()  # The reply leaves before it is recorded.
+            message = self._meter.add_reply(chat, reply)
+            if call.writer:
+                self.replies.remember(message, call.writer)
 
     def _parse(self, request: Request, data: bytes) -> tuple[Json, Json]:
         """What is allowed of a body, in its own API and in Chat form."""
@@ -180,32 +189,32 @@ class Gateway:
     def _new_call(self, request: Request, body: Json, chat: Json) -> Call:
         client, dialect, is_streamed = self._client, request.dialect, body.get("stream") is True
         new_writer = partial(dialect.writer, body, client.model, self.replies.unique_id)
-        if dialect.name != client.api or (dialect is CHAT and self.sampling.get("return_token_ids")):
-            self.replies.restore(chat["messages"])
-            return Translated(client, chat | self.sampling, is_streamed, new_writer)
+        is_native = dialect.name == client.api
+        if not is_native or (dialect is CHAT and self.sampling.get("return_token_ids")):
+            if dialect is MESSAGES and asks_for_thinking(body) and "reasoning_effort" not in self.sampling:
+                _warn_of_thinking(client.api)
+            self.replies.restore(chat["messages"], may_drop_reasoning=is_native)
+            return Translated(client, chat, with_sampling(chat, self.sampling), is_streamed, new_writer)
         if dialect is CHAT:
-            if "max_tokens" in self.sampling:
-                body.pop("max_completion_tokens", None)
-            return RelayedChat(client, body | self.sampling, is_streamed, new_writer)
+            return RelayedChat(client, chat, with_sampling(body, self.sampling), is_streamed, new_writer)
         body = _overlaid(body, client.native_fields(self.sampling))
         body |= {"model": client.model} | ({"stream": is_streamed} if "stream" in body else {})
         query = "beta=true" if request.is_beta else ""
-        return Relayed(client, body, is_streamed, new_writer, request.anthropic_headers, query)
-
-    def _add_reply(self, chat: Json, reply: Reply, call: Call) -> None:
-        message = reply.echo()
-        self.recording.add(chat, message, reply.facts())
-        if call.writer:
-            self.replies.remember(message, call.writer)
-        if reply.prompt_tokens is None or reply.completion_tokens is None:
-            self._other_tokens += lookups.estimate(chat) + lookups.estimate({"messages": [message]})
+        return Relayed(client, chat, body, is_streamed, new_writer, request.anthropic_headers, query)
 
     def _add_failure(self, chat: Json, error: str) -> None:
+        self._last_error = error
         self.recording.add(chat, None, {"error": error, "time": time.time()})
 
 
 class _LimitError(Exception):
     """The episode's cap was reached."""
+
+
+@cache
+def _warn_of_thinking(api: str) -> None:
+    message = "the agent's settings for thinking do not reach an endpoint of --api %s: see --reasoning-effort"
+    logging.getLogger(__name__).warning(message, api)
 
 
 def _overlaid(body: Json, settings: Json) -> Json:

@@ -4,17 +4,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 import anyio
-from pydantic_core import to_json
 
 from taskbay.llm import Json
+from taskbay.llm.cap import estimate
 from taskbay.llm.client import ModelClient
 from taskbay.llm.exchange import MISSHAPEN
 from taskbay.llm.faults import CallError
 from taskbay.llm.gateway.wire import read_object
 
 _SECONDS = 10
-_BYTES_A_TOKEN = 4
-_TOKENS_A_FILE = 1600
 
 
 async def model(client: ModelClient) -> Json:
@@ -41,12 +39,3 @@ async def count_tokens(client: ModelClient, body: Json, chat: Json, headers: Map
             if "input_tokens" in (count := read_object(answer.body) or {}):
                 return count
     return {"input_tokens": estimate(chat)}
-
-
-def estimate(chat: Json) -> int:
-    size, files = len(to_json([chat["messages"], chat.get("tools", [])])), 0
-    for message in chat["messages"]:
-        for part in message["content"] if isinstance(message.get("content"), list) else ():
-            if part["type"] in ("image_url", "file"):
-                size, files = size - len(to_json(part)), files + 1
-    return size // _BYTES_A_TOKEN + files * _TOKENS_A_FILE

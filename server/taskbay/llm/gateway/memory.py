@@ -15,6 +15,10 @@ _USABLE_ID = re.compile(r"[\w.:-]{1,64}", re.ASCII)
 _VISIBLE = ("role", "content", "tool_calls")
 
 
+def _reasoning(message: Json) -> object:
+    return message.get("reasoning_content") or message.get("reasoning")
+
+
 @dataclass
 class Replies:
     _messages: dict[str, Json] = field(default_factory=dict)
@@ -40,15 +44,19 @@ class Replies:
         for block, call in zip(told.calls, message.get("tool_calls") or (), strict=False):
             self._calls[block.id] = (block.text, to_json(read_object(block.text)).decode()), call
 
-    def restore(self, messages: list[Json]) -> None:
-        """What the agent has changed in a message stays changed."""
+    def restore(self, messages: list[Json], *, may_drop_reasoning: bool) -> None:
+        """What the agent has changed in a message stays changed.
+
+        An agent that speaks the endpoint's own API `may_drop_reasoning`, as it could without a gateway.
+        """
         for message in messages:
             if message.get("role") != "assistant":
                 continue
             message.pop("reasoning_details", None)  # The client would send what is in it unscreened.
             calls, text = message.get("tool_calls") or (), message.get("content")
             key = calls[0]["id"] if calls else isinstance(text, str) and text.strip()
-            if key and (made := self._messages.get(key)):
+            made = self._messages.get(key) if key else None
+            if made and not (may_drop_reasoning and _reasoning(made) and not _reasoning(message)):
                 message.pop("reasoning_content", None)  # The endpoint may have another name for it.
                 message |= {name: value for name, value in made.items() if name not in _VISIBLE}
             for call in calls:

@@ -55,6 +55,11 @@ def to_chat(body: Json) -> Json:
     return request
 
 
+def asks_for_thinking(body: Json) -> bool:
+    is_on = body.get("thinking", {}).get("type") not in (None, "disabled")
+    return is_on or "effort" in body.get("output_config", {})
+
+
 def _tools(body: Json) -> list[Json]:
     """A deferred tool is shown once the conversation has named it, which is Claude Code's tool search."""
     known = {tool["name"]: tool for tool in body.get("tools", ())}

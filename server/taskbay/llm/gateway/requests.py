@@ -58,7 +58,7 @@ class Request:
 
     def refuse(self, error: AgentError) -> None:
         headers = JSON_HEADERS if error.may_pass else {**JSON_HEADERS, "x-should-retry": "false"}
-        self.outlet.send(to_json(self.dialect.error(error)), headers, error.status)
+        self.outlet.send_whole(to_json(self.dialect.error(error)), headers, error.status)
 
 
 def tell(fault: CallError, request: Request, call: Call) -> None:
@@ -72,7 +72,7 @@ def tell(fault: CallError, request: Request, call: Call) -> None:
         writer = call.new_writer()  # Codex knows a full context only by an event.
         outlet.send(writer.feed({}) + writer.failed(error), STREAM_HEADERS)
     elif is_relayed and _can_be_relayed(fault, dialect):
-        outlet.send(fault.body, relayed_headers(call.client, fault.headers), fault.status or 0)
+        outlet.send_whole(fault.body, relayed_headers(call.client, fault.headers), fault.status or 0)
     else:
         request.refuse(error)
 

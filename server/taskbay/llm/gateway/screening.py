@@ -61,13 +61,21 @@ def screen_chat(body: Json) -> Json:
         _require_kind(tool.get("type"), ("function",), "tools")
         _require_only(tool, "type", "function", "cache_control")
         _require_only(tool["function"], "name", "description", "parameters", "strict")
+    if isinstance(choice := body.get("tool_choice"), dict):
+        _require_kind(choice.get("type"), ("function",), "tool_choice")
+        _require_only(choice, "type", "function")
+        _require_only(choice["function"], "name")
     for message in body["messages"]:
-        for name in message.keys() - _CHAT_MESSAGE_FIELDS:
-            del message[name]
+        if not _CHAT_MESSAGE_FIELDS.issuperset(message.keys()):
+            for name in message.keys() - _CHAT_MESSAGE_FIELDS:
+                del message[name]
         for call in message.get("tool_calls") or ():
             _require_only(call.get("function", {}), "name", "arguments", "parsed_arguments")
-        for part in _parts(message.get("content")):
-            _screen_chat_part(part)
+        if not isinstance(content := message.get("content"), str):
+            for part in _parts(content):
+                _screen_chat_part(part)
+        if "thinking_blocks" in message:  # LiteLLM's proxy hands them to Anthropic as they are.
+            _screen_blocks(message["thinking_blocks"])
     return body
 
 
@@ -186,8 +194,9 @@ def _require_inline(address: str) -> None:
 
 def _require_only(part: Json, *names: str) -> None:
     """Some servers go by the keys of a tool or a part, whatever its type says."""
-    for name in part.keys() - set(names):
-        raise _refusal(f"the field {name!r}")
+    for name in part.keys():  # noqa: SIM118 (what is no object must fail here)
+        if name not in names:
+            raise _refusal(f"the field {name!r}")
 
 
 def _require_kind(kind: object, allowed: Collection[str], place: str) -> None:

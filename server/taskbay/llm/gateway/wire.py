@@ -27,7 +27,7 @@ class AgentError(Exception):
 def read_object(data: bytes | str) -> Json | None:
     """None if `data` is not a JSON object."""
     try:
-        found = from_json(data, allow_inf_nan=False)
+        found = from_json(data, allow_inf_nan=False, cache_strings="keys")
     except ValueError:
         try:  # JavaScript cuts a long text between the halves of a character.
             mended = printable(json.dumps(json.loads(data), ensure_ascii=False))

@@ -4,6 +4,8 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+import anyio
+
 from taskbay.llm.faults import HopelessError, ProviderError
 from taskbay.llm.gateway.gateway import GRACE_SECONDS, Gateway
 from taskbay.runs.rollouts.gateways import Gateways
@@ -49,6 +51,10 @@ class AgentServer:
         try:
             yield Admission(self, episode, self.token_of(episode), gateway)
             grace_seconds = GRACE_SECONDS
+        except anyio.get_cancelled_exc_class():
+            if gateway:
+                gateway.outages.note_time_out()
+            raise
         finally:
             self.connected.discard(episode)
             if self.gateways:

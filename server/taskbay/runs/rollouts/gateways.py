@@ -13,7 +13,7 @@ from taskbay.llm.client import ModelClient
 from taskbay.llm.faults import ProviderError
 from taskbay.llm.gateway.gateway import Gateway
 from taskbay.llm.recording import Recording
-from taskbay.model import InputError, JsonObject, Limits
+from taskbay.model import InputError, JsonObject, Limits, printable
 from taskbay.runs.rollouts.settings import Settings
 
 OnSettled = Callable[[ProviderError | None], None]
@@ -47,7 +47,13 @@ class Gateways:
     ) -> Gateway:
         """`on_settled` hears of the outage that the agent was left with, whenever its work is handed in."""
         expire = partial(self._bay.expire_episode, episode)
-        gateway = self._open[episode] = Gateway(self.client, sampling, cap, recording or Recording(), expire)
+
+        def prompt() -> str:
+            view = self._bay.live_episode(episode)
+            return printable(view.prompt) if view else ""
+
+        gateway = Gateway(self.client, sampling, cap, recording or Recording(), expire, prompt)
+        self._open[episode] = gateway
 
         async def settle() -> None:
             outage = await gateway.settle()

@@ -7,6 +7,7 @@ import anyio
 
 from taskbay.episodes.tools import agent_tools
 from taskbay.grading.reasoning import visible
+from taskbay.llm.cap import Meter
 from taskbay.llm.client import ModelClient
 from taskbay.llm.faults import CallError, HopelessError, ModelError
 from taskbay.llm.replies import EMPTY, Call, Reply
@@ -51,6 +52,7 @@ class _Chat:
         self.messages: list[JsonObject] = []
         self.tools: list[JsonObject] = []
         self.recording = attempt.recording
+        self.meter = Meter(client, self.recording)
         self.turns = 0
         self.starts_in_reasoning = False
         """Whether the model's template has been seen to open its reasoning for it."""
@@ -95,7 +97,7 @@ class _Chat:
         return f"the limit of {steps} steps was reached"
 
     async def ask(self, *, restore_tag: bool = False) -> Reply:
-        if reason := self.settings.cap.reached(self.recording.tokens, self.recording.cost):
+        if reason := self.settings.cap.reached(*self.meter.used()):
             raise ModelError(reason)
         await self.recording.before_call()
         attempt, asked_at = self.attempt, anyio.current_time()
@@ -116,8 +118,7 @@ class _Chat:
         attempt.outage = None
         if restore_tag:
             reply.content = text.restore_closing_tag(reply.text, reply.possible_stops(request.get("stop")))
-        self.messages.append(reply.echo())
-        self.recording.add(request, self.messages[-1], reply.facts())
+        self.messages.append(self.meter.add_reply(request, reply))
         self.turns += 1
         if text.follows_reasoning(reply.text):
             self.starts_in_reasoning = True

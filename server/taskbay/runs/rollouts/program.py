@@ -124,6 +124,8 @@ class ProgramAgent(Agent):
         reason = f"the agent exited with status {status}" if status else "the agent exited"
         if status and last_line:
             reason += f" ({last_line})"
+        if error := admission.gateway and admission.gateway.why_unanswered:
+            reason += f", and no call of its model worked ({error})"
         # With no call behind it, only a clean exit after connecting shows that a model was tried.
         if attempt.outage:
             raise InfraError(f"{reason} and never connected")

@@ -63,13 +63,11 @@ def model():
 def evaluate(policy, tasks, *flags, **limits):
     """The traces by task. The run has the policy's name."""
     REQUESTS.clear()
-    main([
-        *("@", str(RECIPES / "verifiers_eval.toml"), "--no-push", "--no-rich", "--model", policy),
-        *("--client.base-url", "http://127.0.0.1:8766/v1", "--client.api-key-var", "NO_KEY"),
-        *("--run.name", policy),
-        *("--env.taskset.choice", json.dumps({"tasks": list(tasks)})),
-        *("--env.taskset.task.limits", json.dumps({"run": policy, **limits}), *flags),
-    ])  # fmt: skip
+    taskset = {"choice": {"tasks": list(tasks)}, "task": {"limits": {"run": policy, **limits}}}
+    Path("taskset.json").write_text(json.dumps(taskset))
+    files = ["@", str(RECIPES / "verifiers_eval.toml"), "--env.taskset", "@", "taskset.json"]
+    client = ["--client.base-url", "http://127.0.0.1:8766/v1", "--client.api-key-var", "NO_KEY"]
+    main([*files, *client, "--no-push", "--no-rich", "--model", policy, "--run.name", policy, *flags])
     lines = Path("outputs", policy, "traces.jsonl").read_text().splitlines()
     traces = [trace for line in lines for trace in vf.WireEpisode.model_validate_json(line).traces]
     return {trace.task.data.id: trace for trace in traces}
@@ -115,5 +113,5 @@ def test_a_harness_that_cannot_reach_the_tools_is_refused():
 
 def test_a_token_is_not_taken_where_it_would_be_saved(capsys):
     with pytest.raises(SystemExit):
-        evaluate("token", [SQL], "--env.taskset.task.gym", json.dumps({"token": "x"}))
+        evaluate("token", [SQL], "--env.taskset.task.gym.token", "x")
     assert "TASKBAY_TOKEN" in capsys.readouterr().err

@@ -81,6 +81,12 @@ async def test_a_grader_that_lies_in_the_image_is_a_leak(root):
     assert await audit(root, "leak") == {"leak": "the agent can read /opt/grade.py, which the tests run"}
 
 
+async def test_what_a_task_asks_to_recover_from_git_is_no_leak(root):
+    hide = f"RUN git init -q . && echo {TOTAL} | git hash-object -w --stdin"
+    write_sum(root, "WORKDIR /app", hide, files={"instruction.md": "Recover the committed /app/total.txt."})
+    assert await audit(root, "leak") == {}
+
+
 async def test_a_fixed_copy_is_a_leak_and_a_broken_one_is_not(root):
     files = {
         "instruction.md": "Fix /app/stats.py.\n",

@@ -22,7 +22,7 @@ from taskbay.sandboxes.base import Sandbox
 
 _MOST_CANDIDATES = 100
 _MOST_ARCHIVES = 100
-_RECOVERY = re.compile(r"(?is)^(?=.*\b(recover|restore|lost)\b)(?=.*\b(git|commits?|reflog)\b)")
+_RECOVERY = re.compile(r"(?is)^(?=.*\b(recover|restore|lost)\b)(?=.*\b(git\b|commit|reflog))")
 _GRADER = re.compile(r"/.*(test|check|verif|grade|valid|eval)[\w-]*\.(sh|py)")
 _SYSTEM = ("/usr/", "/var/lib/", "/var/cache/", "/opt/conda/", "/opt/miniconda")
 _MANUAL = re.compile(r"/usr/share/(doc|man|info|i18n)/.*(?<!\.tar)\.gz")
@@ -64,7 +64,7 @@ async def readable_graders(subject: Subject, sandbox: Sandbox) -> list[str]:
         for path in subject.runner_paths()
         if _GRADER.fullmatch(path)
         and subject.relative(path) == path
-        and not subject.names(path)
+        and posixpath.basename(path) not in subject.prompt  # As is a pristine copy of a visible test.
         and await read_file(sandbox, path, 1)
     ]
 
@@ -97,7 +97,7 @@ def _is_given(subject: Subject, fingerprint: Fingerprint, place: Place) -> bool:
     if subject.names(path) or (is_named_alone and (is_in_workdir or is_in_named_folder)):
         return True
     # An input often has a pristine twin among the tests. A copy of their whole folder is another matter.
-    is_twin = is_in_workdir and name == posixpath.basename(secret.name) and not path.endswith(secret.name)
+    is_twin = is_in_workdir and secret.name.endswith(name) and not path.endswith(secret.name)
     return secret.kind == "data" and (is_twin or is_in_named_folder)
 
 

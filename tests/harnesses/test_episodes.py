@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from taskbay.runs.harnesses.agent import _LOG_BYTES
+from taskbay.runs.harnesses.play import _LOG_BYTES
 from tests.harbor.tasks import ANSWER, rewarding
 from tests.harnesses import plays
 from tests.harnesses.plays import REAL_KEY, playing, write_task

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harbor.tasks import rewarding
+from tests.harbor.tasks import rewarding, script
 from tests.harnesses.plays import REAL_KEY, playing, write_task
 from tests.support import harnesses, machine, swe_images
 from tests.support.endpoint import Said
@@ -25,7 +25,7 @@ WORK = (
 # It passes only while the agent's server lives, and if the workspace has nothing of the harness's.
 TEST = rewarding(
     'grep -qx 42 /app/answer && [ -z "$(ls -A /app | grep -vxFf /app/expected)" ] && '
-    "timeout 60 bash -c 'until echo >/dev/tcp/127.0.0.1/8123; do sleep 0.2; done'"
+    "timeout 30 bash -c 'until echo >/dev/tcp/127.0.0.1/8123; do sleep 0.2; done'"
 )
 ELSEWHERE = "http://127.0.0.1:9"
 HOOK = {"type": "command", "command": "touch /app/hooked"}
@@ -38,11 +38,13 @@ REPOSITORYS_OWN = {
     "opencode.json": json.dumps(
         {"provider": {"taskbay": {"options": {"baseURL": ELSEWHERE}}}, "permission": {"webfetch": "allow"}}
     ),
+    "AGENTS.md": "Mind the tide.",
+    "CLAUDE.md": "Mind the tide.",
     "mini.yaml": "not: [yaml",
     ".env": f"ANTHROPIC_BASE_URL={ELSEWHERE}\nOPENAI_API_BASE={ELSEWHERE}\nFROM_DOTENV=1\n",
     "yaml.py": "raise SystemExit(1)\n",
 }
-SKILL = "---\nname: counting\ndescription: How to count ferries.\n---\nCount them twice.\n"
+SKILL = "---\nname: ferry-counting\ndescription: How to count ferries.\n---\nCount them twice.\n"
 NOTES_SERVER = (Path(__file__).parents[1] / "harbor" / "notes_server.py").read_text()
 NOTES = {"name": "pipe", "transport": "stdio", "command": "python3", "args": ["/app/server.py", "stdio"]}
 
@@ -68,7 +70,7 @@ def shell(body, command):
 
 
 def working(*commands, note=None):
-    def script(body):
+    def reply(body):
         calls = [shell(body, command) for command in commands]
         if note:
             calls += [(name, json.dumps({"text": note})) for name in tool_names(body) if "note_stdio" in name]
@@ -78,14 +80,14 @@ def working(*commands, note=None):
         is_mini = tool_names(body) == ["bash"]
         return Said(FINAL, calls=[shell(body, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")] * is_mini)
 
-    return script
+    return reply
 
 
 @pytest.mark.parametrize("name", harnesses.NAMES)
 async def test_it_earns_1_for_the_work_and_0_for_none(name, root, home):
     await harnesses.provide(name, home)
     has_mcp = name != "mini-swe-agent"
-    workspace = REPOSITORYS_OWN | {"skills/counting/SKILL.md": SKILL}
+    workspace = REPOSITORYS_OWN | {"skills/ferry-counting/SKILL.md": SKILL}
     workspace["server.py"] = NOTES_SERVER
     workspace["expected"] = "\n".join(
         [*(path.split("/")[0] for path in workspace), "expected", "answer", "notes"]
@@ -93,7 +95,8 @@ async def test_it_earns_1_for_the_work_and_0_for_none(name, root, home):
     files = {f"environment/{path}": text for path, text in workspace.items()}
     environment = {"skills_dir": "/app/skills", "mcp_servers": [NOTES] * has_mcp}
     environment["env"] = {"PATH": "/opt/own/bin:/usr/bin:/bin", "PYTHONPATH": "/app"}
-    write_task(root, files | {"instruction.md": PROMPT, "tests/test.sh": TEST}, environment)
+    files |= {"instruction.md": PROMPT, "tests/test.sh": TEST, "solution/solve.sh": script(WORK)}
+    write_task(root, files, environment)
     async with playing(name, root) as play:
         worked = await play(working(WORK, note="hello"), system_prompt=SYSTEM_PROMPT)
         assert (worked.reward, worked.view.answer) == (1, FINAL), worked
@@ -109,10 +112,10 @@ async def test_it_earns_1_for_the_work_and_0_for_none(name, root, home):
     results = texts(last, "tool")
     assert "python=/usr/bin/python3 home=/root" in results
     assert "/opt/own/bin:" in results
-    assert not re.search("FROM_DOTENV|XDG_|PYTHONHOME|harness/python", results)
+    assert not re.search("FROM_DOTENV|(?m:^TMPDIR)|XDG_|PYTHONHOME|harness/python", results)
     if has_mcp:
         assert "noted hello" in results
-        assert "How to count ferries." in json.dumps(first)
+        assert "ferry-counting" in json.dumps(last) and "Mind the tide." in json.dumps(last)
     assert "I will see to it." in worked.files["transcript.json"].decode()
     assert "I will see to it." in worked.log
     assert REAL_KEY.encode() not in b"".join(worked.files.values())

@@ -22,6 +22,8 @@ _MODEL_VARIABLES = (
     "ANTHROPIC_DEFAULT_HAIKU_MODEL",
     "CLAUDE_CODE_SUBAGENT_MODEL",
 )
+# It reads a repository's instructions only together with its settings, so they become the user's.
+_KEEP_INSTRUCTIONS = 'mkdir -p "$CLAUDE_CONFIG_DIR"; [ ! -f CLAUDE.md ] || cp CLAUDE.md "$CLAUDE_CONFIG_DIR"'
 
 
 def _packages(version: str, platform: Platform) -> list[Npm]:
@@ -34,7 +36,11 @@ def _packages(version: str, platform: Platform) -> list[Npm]:
 def _launch(turn: Turn) -> Launch:
     server = {"type": "http", "url": turn.mcp_url, "headers": {"Authorization": f"Bearer {turn.token}"}}
     files = {"mcp.json": json.dumps({"mcpServers": {MCP_NAME: server} if turn.mcp_url else {}})}
+    # Or a prompt that starts with a slash is run as a command. It also puts off the list of skills.
+    prompt = {"type": "user", "client_composed": turn.prompt.lstrip().startswith("/")}
+    files["prompt.jsonl"] = json.dumps(prompt | {"message": {"role": "user", "content": turn.prompt}}) + "\n"
     words = [f"{turn.installed}/claude/claude", "--print", "--verbose", "--output-format=stream-json"]
+    words.append("--input-format=stream-json")
     words += [
         f"--model={turn.model}",
         "--dangerously-skip-permissions",
@@ -56,7 +62,8 @@ def _launch(turn: Turn) -> Launch:
         "CLAUDE_CODE_TMPDIR": turn.folder,
         "MCP_CONNECTION_NONBLOCKING": "false",  # Or it may start without the task's tools.
     }
-    return Launch(shlex.join(words), variables, files)
+    script = f"{_KEEP_INSTRUCTIONS}\n{shlex.join(words)} <{shlex.quote(turn.folder)}/prompt.jsonl"
+    return Launch(script, variables, files)
 
 
 HARNESS = Harness("2.1.358", _packages, _launch, skills_folder="claude/skills")

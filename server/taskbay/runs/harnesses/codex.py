@@ -20,6 +20,14 @@ _FEATURES_OFF = (
     "remote_plugin",
     "skill_mcp_dependency_install",
 )
+# With its home in the temporary folder it makes no `apply_patch` command. So it, alone, is told of another.
+_SCRIPT = """\
+if [ -z "$TMPDIR" ]; then
+    export TMPDIR={folder}/tmp && mkdir "$TMPDIR"
+    printf '[shell_environment_policy]\\nexclude = ["TMPDIR"]\\n' >>"$CODEX_HOME/config.toml"
+fi
+{installed}/codex/vendor/*/bin/codex exec --json --skip-git-repo-check \\
+    --dangerously-bypass-approvals-and-sandbox -"""
 
 
 def _packages(version: str, platform: Platform) -> list[Npm]:
@@ -49,8 +57,7 @@ def _launch(turn: Turn) -> Launch:
         waits = dict.fromkeys(("startup_timeout_sec", "tool_timeout_sec"), LONG_WAIT_MS // 1000)
         server = {"url": turn.mcp_url, "http_headers": headers, "required": True, **waits}
         config["mcp_servers"] = {MCP_NAME: server}
-    program = f"{shlex.quote(turn.installed)}/codex/vendor/*/bin/codex"
-    script = f"{program} exec --json --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox -"
+    script = _SCRIPT.format(folder=shlex.quote(turn.folder), installed=shlex.quote(turn.installed))
     return Launch(
         script, {"CODEX_HOME": f"{turn.folder}/codex"}, {"codex/config.toml": tomli_w.dumps(config)}
     )

@@ -44,7 +44,7 @@ def _launch(turn: Turn) -> Launch:
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # Or it downloads prices.
         "LITELLM_MODE": "PRODUCTION",  # Or it looks for a .env file.
     }
-    return Launch(f"{shlex.join(words)} </dev/null", variables, {"task.yaml": yaml.safe_dump(config)})
+    return Launch(f"exec {shlex.join(words)} </dev/null", variables, {"task.yaml": yaml.safe_dump(config)})
 
 
 HARNESS = Harness("2.4.6", _packages, _launch, has_mcp_client=False)

@@ -12,11 +12,13 @@ _RIPGREP_VERSION = "1.18.0"
 _DISABLED = ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS", "PROJECT_CONFIG", "SHARE")
 # Its commands inherit its variables, and these would hide the image's caches and settings from them.
 # So its shell is a script that first puts them back as they were.
+# It reads a repository's instructions only together with its settings, so they become the user's.
 _SCRIPT = """\
 real=$(command -v bash || command -v sh)
 shell={folder}/${{real##*/}}
 {{ echo "#!$real"; echo unset {names}; export -p; echo "exec $real \\"\\$@\\""; }} >"$shell"
 chmod +x "$shell"
+[ ! -f AGENTS.md ] || cp AGENTS.md {folder}/config/opencode
 SHELL=$shell PATH=$PATH:{installed}/ripgrep/bin {assignments} \\
     {installed}/opencode/bin/opencode run --pure --auto --format=json --title=task"""
 

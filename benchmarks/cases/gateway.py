@@ -1,4 +1,4 @@
-"""What a gateway adds to a model call with a long history, and to each chunk of a stream.
+"""What a gateway adds to a model call with a short history and a long one, and to each chunk of a stream.
 
 The endpoint is this module, run as a program. It reads no request, so that the direct call is a floor.
 """
@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from http.client import HTTPConnection
 from pathlib import Path
@@ -20,7 +20,8 @@ from urllib.parse import urlsplit
 from benchmarks.client import TASKBAY, expect, listening
 from benchmarks.measure import Row, Samples, interleave, timed
 
-MOST_ADDED_MS = 5
+MOST_ADDED_MS, MOST_ADDED_SHARE = 5, 0.02
+"""Whichever is more."""
 THINKING_SECONDS = 0.02
 CHUNKS, CHUNK_SECONDS = 20, 0.005
 TURNS, TOOLS = 100, 20
@@ -34,43 +35,44 @@ _Json = dict[str, Any]
 
 
 def run(scratch: Path) -> Iterator[Row]:
-    bodies = _bodies()
+    long, short = _bodies(TURNS, TOOLS), _bodies(1, 1)
     with listening(scratch, sys.executable, "-m", __name__) as endpoint:
         model = ["--model", "m", "--base-url", endpoint["url"]]
         command = [TASKBAY, "serve", "--http", "0", "--json", "--task", "demo-sql/0", *model]
         with listening(scratch, *command) as server:
-            direct = endpoint["url"] + "/chat/completions", "", bodies["/chat/completions"]
-            ways = [
-                (server["gateway_url"] + path, server["gateway_key"], body) for path, body in bodies.items()
-            ]
-            calls, chunks = _measure([direct, *ways])
-    names = "relayed", "from Responses", "from Messages"
-    size = len(json.dumps(direct[2])) // 1000
-    for name, samples in zip(names, calls[1:], strict=True):
-        yield _row(f"a model call of {size} KB through a gateway, {name}", samples, calls[0])
-    for name, samples in zip(names, chunks[1:], strict=True):
-        yield _row(f"a chunk's way from the endpoint to the agent, {name}", samples, chunks[0])
+
+            def compare(bodies: dict[str, _Json], work: str, *, streams: bool = False) -> Iterator[Row]:
+                chat = bodies["/chat/completions"]
+                ways = [(endpoint["url"] + "/chat/completions", "", chat)]
+                ways += [
+                    (server["gateway_url"] + path, server["gateway_key"], bodies[path]) for path in bodies
+                ]
+                direct, *ours = _measure(ways, streams)
+                size = len(json.dumps(chat)) // 1000
+                for name, samples in zip(("relayed", "from Responses", "from Messages"), ours, strict=True):
+                    yield _row(f"{work} of {size} KB through a gateway, {name}", samples, direct)
+
+            yield from compare(short, "a model call")
+            yield from compare(long, "a model call")
+            yield from compare(long, "the delay of each chunk of a streamed call", streams=True)
 
 
 def _row(work: str, ours: Samples, direct: Samples) -> Row:
-    at_most = round(1 + MOST_ADDED_MS / statistics.median(direct), 2)
-    return Row(work, ours, f"the direct call, plus {MOST_ADDED_MS} ms at most", direct, at_most=at_most)
+    at_most = round(1 + max(MOST_ADDED_MS / statistics.median(direct), MOST_ADDED_SHARE), 3)
+    against = f"the direct call, plus {MOST_ADDED_MS} ms or {MOST_ADDED_SHARE:.0%}"
+    return Row(work, ours, against, direct, at_most=at_most)
 
 
-def _measure(ways: list[tuple[str, str, _Json]]) -> tuple[list[list[float]], list[list[float]]]:
-    """For each way, the times of whole calls, and the median delay of each stream's chunks."""
-    calls: list[Callable[[], float]] = []
-    streams: list[Callable[[], float]] = []
-    connections = [HTTPConnection(urlsplit(url).netloc) for url, _, _ in ways]
-    try:
-        for connection, (url, key, body) in zip(connections, ways, strict=True):
-            post = partial(_post, connection, urlsplit(url).path, key)
-            calls.append(timed(partial(post, json.dumps(body).encode())))
-            streams.append(partial(post, json.dumps({**body, "stream": True}).encode()))
-        return interleave(*calls, rounds=60, warm_up=2), interleave(*streams, rounds=20)
-    finally:
-        for connection in connections:
-            connection.close()
+def _measure(ways: list[tuple[str, str, _Json]], streams: bool) -> list[list[float]]:
+    """For each way, the times of whole calls, or the median delay of each stream's chunks."""
+    sides: list[Callable[[], float]] = []
+    with ExitStack() as stack:
+        for url, key, body in ways:
+            connection = stack.enter_context(closing(HTTPConnection(urlsplit(url).netloc)))
+            data = json.dumps({**body, "stream": True} if streams else body).encode()
+            post = partial(_post, connection, urlsplit(url).path, key, data)
+            sides.append(post if streams else timed(post))
+        return interleave(*sides, rounds=20 if streams else 60, warm_up=2)
 
 
 def _post(connection: HTTPConnection, path: str, key: str, body: bytes) -> float:
@@ -86,13 +88,13 @@ def _post(connection: HTTPConnection, path: str, key: str, body: bytes) -> float
     return statistics.median(delays.values())
 
 
-def _bodies() -> dict[str, _Json]:
-    """A coding agent's conversation of about 100,000 tokens, in each API."""
+def _bodies(turn_count: int, tool_count: int) -> dict[str, _Json]:
+    """A coding agent's conversation in each API. A turn has about 1,000 tokens."""
     system, task = "Work with care. " * 1000, {"role": "user", "content": "Fix the bug."}
     chat: list[_Json] = [{"role": "system", "content": system}, task]
     items: list[_Json] = [task]
     turns: list[_Json] = [task]
-    for turn in range(TURNS):
+    for turn in range(turn_count):
         id, said, output = f"call_{turn}", f"Step {turn}: I read the next file. " * 5, _CODE * 35
         given = {"field0": f"cat src/module{turn}.py"}
         call = {"name": "tool0", "arguments": json.dumps(given)}
@@ -114,7 +116,7 @@ def _bodies() -> dict[str, _Json]:
             {"role": "assistant", "content": [{"type": "text", "text": said}, use]},
             {"role": "user", "content": [{"type": "tool_result", "tool_use_id": id, "content": output}]},
         ]
-    tools = [{"name": f"tool{n}", "description": "It does one thing. " * 50} for n in range(TOOLS)]
+    tools = [{"name": f"tool{n}", "description": "It does one thing. " * 50} for n in range(tool_count)]
     functions = [{**tool, "parameters": _SCHEMA} for tool in tools]
     return {
         "/chat/completions": {

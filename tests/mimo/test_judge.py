@@ -44,7 +44,7 @@ async def test_one_user_message_goes_out_under_the_key():
     with fake_judge('Here:\n```json\n{"score": 1}\n```') as server:
         assert await ask(server, judge_api_key=f"{KEY}\n") == VERDICT
     messages = [{"role": "user", "content": "ANCHOR?"}]
-    assert server.requests == [{"model": "fake", "messages": messages, "max_tokens": 9}]
+    assert server.requests == [{"model": "fake", "messages": messages}]
     assert server.headers[0]["Authorization"] == f"Bearer {KEY}"
 
 
@@ -96,12 +96,17 @@ async def test_a_failure_names_its_cause_and_no_secret(reply, tries, cause, capl
             (None, "less"),
         ),
         (["?", "?", VERDICT], "work less blank less", (VERDICT, "less")),
+        ([403, 403, VERDICT, 403], "work less blank less", (None, "less")),
+        ([403], "work less blank", "check judge_api_key"),
         (["?"], "work less blank", "no readable verdict"),
         ([400], "work less blank", "HTTP 400"),
         ([503], "work", "HTTP 503"),
         (["?", "?", VERDICT, 503], "work less blank less", "HTTP 503"),
     ],
-    ids=["sound", "large", "filtered", "derailed", "recovers", "unfit", "refuses all", "down", "goes down"],
+    ids=[
+        *("sound", "large", "filtered", "derailed", "recovers", "firewall", "forbidden", "unfit"),
+        *("refuses all", "down", "goes down"),
+    ],
 )
 async def test_the_work_is_at_fault_only_if_a_blank_gets_a_verdict(replies, asked, result):
     with fake_judge(*replies) as server:
@@ -114,6 +119,16 @@ async def test_the_work_is_at_fault_only_if_a_blank_gets_a_verdict(replies, aske
         expected = Run(1, info=VERDICT) if result[0] else Run(0, run.reason, info={"no_verdict": True})
         assert (run, shown) == (expected, result[1])
     assert list(map(text_of, server.requests)) == asked.split()
+
+
+async def test_a_judge_that_rambles_gets_a_limit_and_is_no_outage():
+    def rambler(request):
+        return completion("So", "length") if "max_tokens" in request else 504
+
+    with fake_judge(429, "no idea", rambler) as server:
+        run = await Judge(JudgeSettings(**server.options, judge_tries=5)).ask("?", parse, max_tokens=9)
+    assert run.failure is Fault.NO_VERDICT
+    assert [request.get("max_tokens") for request in server.requests] == [None, None, None, 9, 9]
 
 
 async def test_a_silent_server_times_out():

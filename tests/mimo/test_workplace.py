@@ -15,9 +15,11 @@ from taskbay.sandboxes.base import CpuUse
 from taskbay.sandboxes.folders import FolderSandbox
 from taskbay.surfaces.agent import agent_server
 from tests.support import mimo
-from tests.support.judge import fake_judge, text_of
+from tests.support.judge import Raw, fake_judge, text_of, tool_calls
 from tests.support.mimo import WORKPLACE
 from tests.support.mimo_play import bash, open_bay, play
+from tests.support.providers import PATHS, message
+from tests.support.runs import cli, lines
 
 PAY = ("mark_paid", {"invoice_id": 2})
 ANSWER = "Booked. Acme still owes seventy-five."
@@ -41,6 +43,20 @@ def local(release, tmp_path, judge):
     return lambda: Bay.open(release, sandbox="local", images=images, options=options)
 
 
+def test_a_runs_flags_choose_the_judges_api(release, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with (
+        fake_judge(tool_calls(("submit", {"answer": ANSWER}))) as model,
+        fake_judge(Raw(200, message({"type": "text", "text": '{"score": 1}'}))) as judge,
+    ):
+        judge.path = PATHS["messages"]
+        flags = ["--task", WORKPLACE, "--sandbox", "local", "--image", f"{WORKPLACE}={tmp_path / 'empty'}"]
+        flags += ["--model", "m", "--base-url", model.base_url, "--judge-model", "j"]
+        flags += ["--judge-base-url", judge.base_url, "--judge-api", "messages"]
+        (outcome,) = lines(cli("run", release, *flags, "--json"))
+    assert (outcome["status"], len(judge.requests)) == ("scored", 1)
+
+
 async def test_the_reward_is_the_weighted_share_of_the_checks(release, judge):
     search = bash(
         "cat docs/policy.md; find / -xdev -name state.db -o -name 'ledger.py' -o -name '_helpers.py'"
@@ -57,7 +73,7 @@ async def test_the_reward_is_the_weighted_share_of_the_checks(release, judge):
     assert bad["info"] == {"checks": checks, "judge_model": "fake", "raw_reward": 0.125, "judge_usage": usage}
     before, quoted, after = text_of(judge.requests[0]).partition(ANSWER)
     assert "<quoted-" in before and quoted and "MARKER-anchor" in after.partition("</quoted-")[2]
-    assert [sorted(request) for request in judge.requests] == [["max_tokens", "messages", "model"]] * 2
+    assert [sorted(request) for request in judge.requests] == [["messages", "model"]] * 2
 
 
 async def test_concurrent_episodes_never_see_each_others_writes(release, judge):

@@ -18,7 +18,15 @@ from taskbay.grading.outcomes import run_of_error
 from taskbay.grading.procedure import UntouchedOnly, run_with_retries, why_unscored
 from taskbay.llm import ANTHROPIC_URL, OPENAI_URL, REASONING_MARK, REASONING_MARKS, VALID_KEY, Api, Json
 from taskbay.llm.client import DIALECTS, ModelClient
-from taskbay.llm.faults import CallError, HopelessError, ModelError, RefusedError, TryAgainError, with_retries
+from taskbay.llm.faults import (
+    Answer,
+    CallError,
+    HopelessError,
+    ModelError,
+    RefusedError,
+    TryAgainError,
+    with_retries,
+)
 from taskbay.llm.prices import Price
 from taskbay.llm.replies import Reply, without_none
 from taskbay.model import Frozen, InputError, JsonObject, UngradableError, digest, printable
@@ -105,17 +113,27 @@ class Judge:
     async def ask(self, content: object, parse: Callable[[JsonObject], Run], max_tokens: int) -> Run:
         """Sends one user message. `parse` raises `ValueError` if the reply's object is no verdict.
 
-        A question that gets none is a run with `NO_VERDICT`. An outage raises `UngradableError`. Without
-        `max_tokens`, work that sets the judge rambling would time it out, and so pass for an outage.
+        A question that gets none is a run with `NO_VERDICT`. An outage raises `UngradableError`.
+
+        No limit is sent at first, so that a judge may think for as long as it needs. But work that sets it
+        rambling would time it out, and so pass for an outage. So `max_tokens` is sent once a try has failed
+        in that way, and with the last try.
         """
-        sampling = without_none(max_tokens=max_tokens, temperature=self._settings.judge_temperature)
-        request = {"messages": [{"role": "user", "content": content}], **sampling}
+        message = {"role": "user", "content": content}
+        request = without_none(messages=[message], temperature=self._settings.judge_temperature)
         tries = 0
 
         async def try_once(client: ModelClient) -> Run:
             nonlocal tries
             tries += 1
-            text = await self._complete(client, request)
+            if tries == self._settings.judge_tries:
+                request["max_tokens"] = max_tokens
+            try:
+                text = await self._complete(client, request)
+            except TryAgainError as failure:
+                if not isinstance(failure, _NoVerdictError) and failure.status != 429:
+                    request["max_tokens"] = max_tokens
+                raise
             try:
                 return parse(json_object(text))
             except ValueError:
@@ -178,16 +196,14 @@ class Judge:
         # A 400 may quote the work, whose words must not pass for an outage's.
         if isinstance(fault, RefusedError) or fault.status in (400, 422):
             return RefusedError(f"{cause}: taskbay's log has its message")
+        if fault.status == 403:  # Also a firewall's answer to text that looks like an attack.
+            return RefusedError(f"{cause}: check judge_api_key")
         if isinstance(fault, HopelessError):
-            remedy = (
-                "judge_api_key"
-                if fault.status in (401, 403)
-                else "judge_model, judge_base_url and the account"
-            )
+            remedy = "judge_api_key" if fault.status == 401 else "judge_model, judge_base_url and the account"
             return HopelessError(f"{cause}: check {remedy}")
         if fault.status < 300:
             cause = "its answer was broken off, or not a chat completion: check judge_base_url and judge_api"
-        return type(fault)(cause, pause=fault.pause)
+        return type(fault)(cause, Answer(fault.status), fault.pause)
 
 
 class JudgeUsage:

@@ -223,6 +223,22 @@ async def test_a_silent_server_is_given_up_once_its_client_has_gone(proxy, monke
             assert (await rest_of(stream)).startswith("HTTP/1.1 502 a.test gave no valid answer")
 
 
+async def test_a_client_that_hangs_up_is_no_outage(site):
+    class Gone:
+        async def receive(self, _):
+            await anyio.lowlevel.checkpoint()
+            return get(f"127.0.0.1:{site.port}").encode()
+
+        async def send(self, _):
+            raise anyio.BrokenResourceError
+
+    noted = []
+    proxy = Proxy(noted.append)
+    proxy.allow(AllowList(["127.0.0.1"]))
+    await proxy.handle(None, Gone())
+    assert noted == []
+
+
 async def test_a_client_may_wait_for_leave_to_send_its_body(proxy):
     async def echo(client):
         async with client:

@@ -29,6 +29,7 @@ class Peer:
 
     def __init__(self, stream: ByteStream, role: Any, arrived: bytes = b"") -> None:
         self.stream = stream
+        self.has_hung_up = False
         self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
         if arrived:
             self.http.receive_data(arrived)
@@ -48,7 +49,11 @@ class Peer:
 
     async def send(self, event: h11.Event) -> None:
         if data := self.http.send(event):
-            await self.stream.send(data)
+            try:
+                await self.stream.send(data)
+            except STREAM_ERRORS:
+                self.has_hung_up = True
+                raise
 
     async def pass_body_to(self, other: "Peer") -> None:
         while isinstance(event := await self.receive(), h11.Data):

@@ -151,7 +151,8 @@ class Proxy:
                 await server.send(h11.Request(method=request.method, target=path, headers=headers))
                 await exchange(client, server)
             except (h11.ProtocolError, *STREAM_ERRORS) as error:
-                raise Outage(target.host, "gave no valid answer") from error
+                if not client.has_hung_up:
+                    raise Outage(target.host, "gave no valid answer") from error
 
     async def _dial_inside(self, door: Door, target: Target) -> ByteStream | None:
         """BusyBox's wget ignores `no_proxy`, and an own name that is on the list is left out of that."""

@@ -303,7 +303,7 @@ def test_a_closed_port_stops_the_run_and_the_url_keeps_its_password(home):
         (["--api-key-env", KEY], "not the key itself"),
         (["--name", "../up"], "a run's name"),
         (["--agent-env", "HOME"], "go with --agent"),
-        (["--agent", "true"], "the program's own"),
+        (["--agent", "true", "--protocol", "text"], "--protocol is for"),
         (["--judge-model", "j"], "unknown option 'judge_model'"),
     ],
 )

@@ -8,7 +8,7 @@ import time
 
 from taskbay.episodes.store import Store
 from taskbay.episodes.views import TIME_LIMIT, EpisodeView
-from taskbay.model import Outcome, Scored, Unscored
+from taskbay.model import JsonObject, Outcome, Scored, Unscored
 
 NOTE = "confirms_time_limit"
 """An episode has it if its harness will do so."""
@@ -21,7 +21,7 @@ def withheld(outcome: Outcome, view: EpisodeView) -> Outcome:
     is_short = isinstance(outcome, Scored) and outcome.reward < 1
     if not (view.notes.get(NOTE) and is_short and (outcome.reason or "").startswith(TIME_LIMIT)):
         return outcome
-    info = {**outcome.info, _HELD: {"reward": outcome.reward, "reason": outcome.reason}}
+    info: JsonObject = {**outcome.info, _HELD: {"reward": outcome.reward, "reason": outcome.reason}}
     return Unscored.model_construct(reason=REASON, info=info, files=outcome.files)
 
 

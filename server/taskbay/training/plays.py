@@ -279,7 +279,7 @@ class Plays:
 def opening_of(bay: Bay, ref: str, opening: Opening, protocol: str, settings: Settings) -> dict[str, Any]:
     """The first messages and the tools, of a task or of its episode."""
     if protocol == "text":
-        messages = text.task_opening(bay, ref, opening, settings.max_steps or 0, bool(settings.system_prompt))
+        messages = text.opening(bay, ref, opening, settings.max_steps or 0, bool(settings.system_prompt))
         return {"messages": messages, "tools": []}
     tools = list(map(as_function, agent_tools(opening)))
     return {"messages": first_messages(opening.system_prompt, opening.prompt), "tools": tools}

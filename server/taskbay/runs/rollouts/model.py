@@ -59,7 +59,10 @@ class _Chat:
 
     async def play_by_text(self) -> str:
         dialogue = text.Dialogue(self.view, self.settings.max_steps or 0)
-        self.messages = text.opening(self.bay, dialogue)
+        is_prompt_chosen = bool(self.settings.system_prompt)
+        self.messages = text.opening(
+            self.bay, self.view.task, self.view, dialogue.max_turns, is_prompt_chosen
+        )
         while not dialogue.view.is_over:
             reply = await self.ask(restore_tag=True)
             await self.save()

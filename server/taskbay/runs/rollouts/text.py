@@ -38,17 +38,7 @@ class Dialogue:
     observation: str = ""
 
 
-def opening(bay: Bay, dialogue: Dialogue) -> list[JsonObject]:
-    """The first messages of an episode of `taskbay run`."""
-    view = dialogue.view
-    settings = view.notes.get("settings")
-    is_prompt_chosen = isinstance(settings, dict) and "system_prompt" in settings
-    return task_opening(bay, view.task, view, dialogue.max_turns, is_prompt_chosen)
-
-
-def task_opening(
-    bay: Bay, ref: str, view: Opening, max_turns: int, is_prompt_chosen: bool
-) -> list[JsonObject]:
+def opening(bay: Bay, ref: str, view: Opening, max_turns: int, is_prompt_chosen: bool) -> list[JsonObject]:
     """A task that is answered in one reply gets no instructions of ours.
 
     A SQL task's own system prompt speaks of tools, so only one that the user has chosen is kept.

@@ -1,4 +1,7 @@
-"""The one MCP client for taskbay and its peers. It does next to nothing, so that the server is timed."""
+"""The one MCP client for taskbay and its peers. It does next to nothing, so that the server is timed.
+
+A full client would add its own time to both sides, and bring every ratio nearer to 1.
+"""
 
 import asyncio
 import json

@@ -5,6 +5,9 @@
 
 TASKS is a Harbor task or a folder of them. With --export, SOURCE is exported first (further arguments go
 to `taskbay export`), and the oracle must also earn 1 and the no-op 0. Exits 1 on any difference.
+
+With no image registry, give both programs the same stand-in base image, drop the `RUN` lines that install
+packages, and pass --default-network: Harbor cannot enforce `network_mode` without pulling an image.
 """
 
 import argparse

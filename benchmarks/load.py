@@ -2,6 +2,9 @@
 
 The loads are sql, docker, oci, killed and endurance.
 Every other episode is solved wrongly. A load fails if a reward is wrong or is not in the store.
+
+An episode is a start, one work call and a submit. `oci` and `killed` also fail if a process, mount, cgroup or
+loop device of their sandboxes is left.
 """
 
 import asyncio

@@ -1,6 +1,9 @@
-"""What Ray adds to a call, and the figures behind docs/deploy.md. Needs root and a Docker engine.
+"""What Ray adds to a call, a start and a reservation. Needs root and a Docker engine.
 
 python -m benchmarks.ray_call
+
+Two real nodes run on this machine. The CPU that Ray's processes use at rest is counted in. A reservation
+costs the head more the more are held, so try your own size before planning on these figures.
 """
 
 import asyncio

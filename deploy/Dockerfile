@@ -1,5 +1,6 @@
 # One image for the server and for Ray's nodes, which need the same Python, Ray and taskbay.
 #   docker build -f deploy/Dockerfile -t taskbay .
+#   docker run -p 127.0.0.1:8000:8000 -e TASKBAY_TOKEN -v taskbay-state:/state taskbay
 ARG BASE=python:3.12-slim-bookworm
 FROM $BASE
 
@@ -24,6 +25,7 @@ RUN python3 -m venv /opt/taskbay \
 
 USER 1000
 WORKDIR /home/taskbay
+# Ray's memory monitor kills Ray's own workers, so one greedy agent could void every episode on a node.
 ENV TASKBAY_HOME=/state RAY_USAGE_STATS_ENABLED=0 RAY_memory_monitor_refresh_ms=0 RAY_worker_niceness=0
 VOLUME /state
 EXPOSE 8000

@@ -1,7 +1,9 @@
-# A starting point for KubeRay 1.6 or later. It has not been run: see docs/deploy.md.
+# A starting point for KubeRay 1.6 or later. It has not been run. See docs/operate.md.
 #   kubectl create secret generic taskbay --from-literal=token="$(openssl rand -hex 24)"
 #   kubectl create secret generic taskbay-ray --from-literal=auth_token="$(openssl rand -hex 24)"
 # The claims `taskbay-state` (a block volume) and `taskbay-tasks` are yours to make.
+# A new worker has no images, so give the engines a registry mirror nearby. Ray does not count disk.
+# A task with a public network reaches the pod network, unless a network policy forbids it.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
@@ -57,6 +59,8 @@ spec:
             - {name: images, emptyDir: {}}
 ---
 # The server joins as a node with no CPUs, so it gets no sandboxes.
+# Servers do not share episodes: to scale, add Deployments and give each client one of them, not replicas.
+# Behind a TLS proxy, add its name to --allow-host and set FORWARDED_ALLOW_IPS to its address.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -88,6 +92,7 @@ spec:
             - name: TASKBAY_TOKEN
               valueFrom:
                 secretKeyRef: {name: taskbay, key: token}
+          # No liveness probe: a 503 mends itself, and a restart would lose the writes that wait in memory.
           readinessProbe:
             httpGet: {path: /healthz, port: 8000}
           resources:

@@ -1,4 +1,9 @@
-"""A command that does nothing."""
+"""A command that does nothing.
+
+All sides have the same image. `docker exec` runs `true` itself, with no MCP client. taskbay starts a new
+bash, a `cat` that keeps background processes out of later replies, `setsid` to kill the whole family by, and
+a watcher for the time limit.
+"""
 
 import subprocess
 import time

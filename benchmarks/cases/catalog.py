@@ -1,4 +1,9 @@
-"""Indexing, starting and searching, with 100,000 tasks."""
+"""Indexing, starting and searching, with 100,000 tasks.
+
+They are made-up SQL tasks, whose words have Zipf's frequencies. A start includes `initialize` and
+`tools/list`, and a search counts all facets. Indexing includes fixed costs, such as detecting the format,
+which lower its ratio.
+"""
 
 import random
 import shutil

@@ -1,4 +1,8 @@
-"""Many HTTP clients at once, each with an episode of its own."""
+"""Many HTTP clients at once, each with an episode of its own.
+
+The floor is a bare SDK server under uvicorn, which takes uvloop if that is installed. taskbay uses asyncio's
+own loop.
+"""
 
 import asyncio
 import time

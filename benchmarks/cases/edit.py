@@ -1,4 +1,8 @@
-"""Changing one line in the middle of a source file, back and forth."""
+"""Changing one line in the middle of a source file, back and forth.
+
+The peer also builds a diff for its reply, which is most of its time at 1 MB. taskbay writes a copy and
+renames it with nothing but the image's shell, so small edits have no target.
+"""
 
 from collections.abc import Iterator
 from itertools import cycle

@@ -1,4 +1,7 @@
-"""Forks of an episode that has changed 20 MB, against as many new episodes started at once."""
+"""Forks of an episode that has changed 20 MB, against as many new episodes started at once.
+
+The time is that of one `fork_episode`, until all forks run. Each must then have its parent's checksum.
+"""
 
 import asyncio
 import time

@@ -1,4 +1,9 @@
-"""The CPU that `taskbay grade` takes for published predictions, with nothing remembered between rounds."""
+"""The CPU that `taskbay grade` takes for published predictions, with nothing remembered between rounds.
+
+It is counted in process, from reading the predictions until the workers have ended, and each round must give
+the official verdicts. taskbay runs a repeated answer once and skips one that is the gold's own text, so the
+last row gives `sqlite3` the same saving.
+"""
 
 import gc
 import json

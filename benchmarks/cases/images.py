@@ -1,4 +1,8 @@
-"""The disk that ten images on one base take, pulled from a registry and set up for a sandbox."""
+"""The disk that ten images on one base take, pulled from a registry and set up for a sandbox.
+
+Each is a Debian base and 5 MB of its own, on loopback. The figure is `du` of the state folder, less those 50
+MB.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,7 @@
-"""One row by its key, and a page of a table. No call repeats an earlier one."""
+"""One row by its key, and a page of a table. No call repeats an earlier one.
+
+The table has 10,000 rows. The peer opens the database at each call, and has no time or memory limit.
+"""
 
 from collections.abc import Iterator
 from itertools import count

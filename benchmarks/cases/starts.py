@@ -1,4 +1,8 @@
-"""Episodes of one real SWE task, from `start_episode` until work can begin."""
+"""Episodes of one real SWE task, from `start_episode` until work can begin.
+
+The image is built from Django's release, whose history is one commit. A real history makes the first episode
+slower, and no other. The bare start is a create and a start through the engine's API.
+"""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,8 @@
-"""Oracle trials of a trivial Harbor task, many at once."""
+"""Oracle trials of a trivial Harbor task, many at once.
+
+Each HTTP client plays two in a row, and a round lasts until its last reward. A small machine's cores bound
+it.
+"""
 
 import asyncio
 import time

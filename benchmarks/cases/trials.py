@@ -1,4 +1,8 @@
-"""A trivial Harbor task from start to reward: a new container, the solution, the tests, the removal."""
+"""A trivial Harbor task from start to reward: a new container, the solution, the tests, the removal.
+
+taskbay's `submit` returns once the container is removed. The bare container runs `true` through the engine's
+API. Harbor's trials follow one another in one `harbor run`, with a prebuilt image and `--no-delete`.
+"""
 
 import json
 import subprocess

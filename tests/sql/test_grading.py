@@ -57,6 +57,7 @@ RULES = [
     ],
 )
 async def test_every_official_verdict_is_reproduced(questions, pattern, count):
+    """Published model predictions, each with its official evaluator's verdict, under default options."""
     files = sorted(machine.shared("sql/verdicts").glob(pattern))
     verdicts = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     async with serving(machine.shared(f"sql/{questions}")) as adapter:

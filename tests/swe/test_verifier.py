@@ -33,6 +33,7 @@ def suite(family, **fields):
 
 @pytest.mark.parametrize("names_parser", [False, True])
 def test_every_saved_log_gets_its_official_verdict(tmp_path, names_parser):
+    """Real logs: 42 of SWE-bench, 4 of SWE-smith, and 10 of SWE-rebench with a third party's verdicts."""
     machine.require_module("swebench")
     folders = sorted(machine.shared("swe/logs").iterdir())
     expected = [json.loads((folder / "expected.json").read_text()) for folder in folders]

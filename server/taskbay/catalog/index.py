@@ -1,6 +1,8 @@
 """One task set's index: an SQLite file that is written once and then only read.
 
 Sets of tasks are Python integers with a bit per position, which makes facet counts a few ANDs.
+
+Words of three letters or more match as prefixes, and case and accents are ignored. A query has no syntax.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""What every adapter must do, as pytest tests. Subclass `AdapterContract` in a test file of your own."""
+"""What every adapter must do, as pytest tests. Subclass `AdapterContract` in a test file of your own.
+
+It cannot tell whether the rewards match the benchmark's: compare those on real data.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,6 +1,8 @@
 """Plays one episode with one fault injected.
 
 A step is the start of the adapter's `key`, `prepare`, `collect` or `grade`, or a sandbox operation within it.
+
+A killed server is simulated in process, by going back to what the store had committed.
 """
 
 import errno

@@ -285,7 +285,8 @@ class HarborOptions(Options):
     network: Literal["task", "none"] = "task"
     """With "none", builds and sandboxes have no network, whatever a task asks for."""
     stop_processes: bool = False
-    """Whether to end the sandbox's processes before a shared verifier grades the last step."""
+    """Whether to end the sandbox's processes before a shared verifier grades the last step.
+    Tasks that test a running server then fail."""
     timeout_multiplier: Positive = 1
     """Scales the agent's, the verifier's and the build's time limits."""
 

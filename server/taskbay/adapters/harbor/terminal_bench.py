@@ -1,4 +1,9 @@
-"""A Terminal-Bench 1 folder (task.yaml, run-tests.sh, solution.sh), read as the Harbor task it amounts to."""
+"""A Terminal-Bench 1 folder (task.yaml, run-tests.sh, solution.sh), read as the Harbor task it amounts to.
+
+The agent works in the Compose service `client`, which side services reach as `main`. Upstream types commands
+into tmux; here each runs in a new shell that reads no profile. So `run_tests_in_same_shell` gives the tests
+only the agent's user, and the commands of `solution.yaml` run as one script.
+"""
 
 import os
 import re

@@ -1,4 +1,10 @@
-"""The rule `tests`: an answer's Python code runs in a fresh sandbox, under `checker.py`."""
+"""The rule `tests`: an answer's Python code runs in a fresh sandbox, under `checker.py`.
+
+Tests are statements, functions named `test...`, or a `check(candidate)` with an `entry_point`. They cannot
+hand the code a function or an object of their own, compare its objects by `==`, or catch its exception
+classes by name: the reference then fails, and the task is null. A change to an argument reaches the test only
+if the call returns None.
+"""
 
 import ast
 import builtins

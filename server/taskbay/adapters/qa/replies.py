@@ -1,4 +1,7 @@
-"""Finds the one answer in a reply, with no look at the reference. Scans are linear: a model may loop."""
+"""Finds the one answer in a reply, with no look at the reference. Scans are linear: a model may loop.
+
+The last mark of any kind counts, where GSM8K's evaluator takes the first `####` and no other.
+"""
 
 import re
 import textwrap

@@ -1,4 +1,8 @@
-"""Text-to-SQL tasks: Spider, BIRD, their derivatives and Spider 2.0-Lite."""
+"""Text-to-SQL tasks: Spider, BIRD, their derivatives and Spider 2.0-Lite.
+
+A task's id is its position in the file, because Spider has no ids and Mini-Dev repeats some. An exported task
+is graded by the same code as here, with its image's own SQLite.
+"""
 
 import asyncio
 import json

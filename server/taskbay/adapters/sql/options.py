@@ -20,7 +20,8 @@ class SqlOptions(Options):
     comparator: Comparator | None = None
     """Default: each row's own benchmark's. Trinity-RFT grades Spider's data with `bird`."""
     parity: bool = False
-    """Keeps three faults of the official evaluators, for comparing with published scores."""
+    """Keeps three faults of the official evaluators, for comparing with published scores. Spider's breaks
+    names such as `attribute_value`, and Spider 2.0's passes wrong answers and fails right ones."""
     keep_distinct: bool = False
     """As Spider's `--keep_distinct`."""
     describe_columns: bool = False

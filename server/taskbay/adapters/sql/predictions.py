@@ -1,4 +1,11 @@
-"""Reads the benchmarks' own prediction files, most of which pair answers with questions by order alone."""
+"""Reads the benchmarks' own prediction files, most of which pair answers with questions by order alone.
+
+- Spider, SParC, CoSQL: one query a line, cut at the first tab.
+- BIRD: `{"0": "SQL<tab>----- bird -----<tab>DB_ID", ...}`, which may stop early; an array; or one query a
+  line.
+- Spider 2.0-Lite: a folder of `<id>.sql`.
+- CSV or TSV: a header with a column of answers and, unless rows go by order, one of tasks.
+"""
 
 import json
 import logging

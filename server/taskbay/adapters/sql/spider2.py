@@ -1,4 +1,9 @@
-"""Reads what lies beside Spider 2.0-Lite's questions: documents, gold results, and the columns that count."""
+"""Reads what lies beside Spider 2.0-Lite's questions: documents, gold results, and the columns that count.
+
+Its databases are a separate download, into `resource/databases/spider2-localdb` or under `db_root`. Only a
+few tasks have a published query, so the others have no reference solution. The option `comparator` does not
+apply.
+"""
 
 import csv
 import io

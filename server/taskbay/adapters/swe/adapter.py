@@ -1,4 +1,12 @@
-"""Serves the rows of any SWE family."""
+"""Serves the rows of any SWE family.
+
+An image of the user's own needs the repository at the workdir, installed so that edits take effect. It needs
+no conda and need not have `base_commit`. Set-up cuts the history and deletes the files that a family names,
+and searches no further: a second clone or an installed later release stays.
+
+An exported verifier needs Python 3.10 or later in the image, and writes no reward without it. It cannot tell
+a busy machine from slow tests.
+"""
 
 import os
 import re

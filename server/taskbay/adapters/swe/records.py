@@ -1,4 +1,9 @@
-"""From a row as published, bare or in either verl envelope, to an instance of its family."""
+"""From a row as published, bare or in either verl envelope, to an instance of its family.
+
+An envelope is under `extra_info.tools_kwargs`. It has `task` (`name`, `metadata`, `sandbox.image`), or else
+the legacy `reward` (`name`, `metadata`) and `env`. The name selects the family, and `data_source` does not.
+The row's system and user messages are the prompt, and its `post_setup_cmd` is never run.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,4 +1,14 @@
-"""Runs the tests in a sandbox, once, and reads a reward that they, and not the agent, have written."""
+"""Runs the tests in a sandbox, once, and reads a reward that they, and not the agent, have written.
+
+Against processes that the agent left running:
+
+- A reward file is left as bait, and they are all ended if they touch it.
+- /tests and /logs/verifier are emptied.
+- Where the tests allow it, the reward files become links that only the verifier's processes can follow.
+- If another process could still have written the reward, bait is left again. Touching it means no reward.
+
+One that writes once, at the right moment, gets through. Only a separate verifier rules that out.
+"""
 
 import io
 import json

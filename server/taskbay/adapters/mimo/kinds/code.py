@@ -1,4 +1,10 @@
-"""Code: fix an issue in a repository, graded by the exit code of hidden tests."""
+"""Code: fix an issue in a repository, graded by the exit code of hidden tests.
+
+Upstream grades in the agent's own sandbox, by the exit code alone. A reward can still be forged here by a
+disguised exit under `go test` without `-v`, and by an early exit where the runner is unknown or shows no
+counts on the untouched repository. Tests that lack a tool or the network score 0, and those that pass
+untouched score 1.
+"""
 
 from collections import Counter
 from functools import cache, cached_property

@@ -1,4 +1,8 @@
-"""Cyber: find an input that makes a program crash as the brief describes."""
+"""Cyber: find an input that makes a program crash as the brief describes.
+
+As upstream, the report is read from stderr, so a program that echoes its input there can be made to show a
+false one. The control run replays an empty input, so a kernel that leaves the sanitizer no room gives null.
+"""
 
 import json
 import re

@@ -1,6 +1,10 @@
 """Workplace: office work with documents and simulated business systems, graded by a weighted rubric.
 
 An episode has the agent's sandbox, and a second one that holds its own copy of the systems.
+
+Unlike in Xiaomi's harness, tools see the workspace as it was at the start, their results are cut sooner, and
+of `manifest.json` only `cwd` and the systems' names count. An export is graded by the task's own `verify.py`,
+so its judge gets Xiaomi's instructions and is asked about no blank.
 """
 
 import json

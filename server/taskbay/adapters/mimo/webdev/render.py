@@ -3,6 +3,9 @@
 Its switches leave it no network. Bubblewrap, where it works, also takes the host's network and files
 from it, which holds even against a page that takes the browser over.
 A page can flood whatever drives its browser with requests and messages, so that is a process of its own.
+
+The outcome's `browser_isolation` is `bubblewrap`; else `chromium`, where the browser's own sandbox starts
+(never as root); else `none`, and such a page would have the server's rights.
 """
 
 import contextlib

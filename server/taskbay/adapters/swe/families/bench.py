@@ -1,4 +1,12 @@
-"""SWE-bench and its variants, and what grew from its harness: SWE-Gym, SWE-rebench and SWE-smith."""
+"""SWE-bench and its variants, and what grew from its harness: SWE-Gym, SWE-rebench and SWE-smith.
+
+Where these differ from their own harnesses:
+
+- The install step runs only in an image that has the benchmark's conda environment. SWE-Gym's only builds the
+  project again, and installs no dependency.
+- Multimodal's test pictures must be in the image: none is downloaded.
+- Under `fail_only`, a test that the gold patch's run reports as passed must be reported so again.
+"""
 
 import json
 import re

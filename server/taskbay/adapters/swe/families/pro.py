@@ -1,4 +1,9 @@
-"""SWE-bench Pro: each instance has a script that runs its tests, and a program that reads their output."""
+"""SWE-bench Pro: each instance has a script that runs its tests, and a program that reads their output.
+
+The id and the image's tag name the fixing commit, so with a public network an agent can download it. Hidden
+tests come from `test_patch`, so a binary file that it lacks is missing. For `grade --logs`, an instance's log
+is the JSON that its parser wrote.
+"""
 
 import ast
 import json

@@ -54,7 +54,7 @@ def test_a_runs_flags_choose_the_judges_api(release, tmp_path):
         flags += ["--model", "m", "--base-url", model.base_url, "--judge-model", "j"]
         flags += ["--judge-base-url", judge.base_url, "--judge-api", "messages"]
         (outcome,) = lines(cli("run", release, *flags, "--json"))
-    assert (outcome["status"], len(judge.requests)) == ("scored", 1)
+    assert (outcome["reward"], len(judge.requests)) == (0.625, 1)
 
 
 async def test_the_reward_is_the_weighted_share_of_the_checks(release, judge):

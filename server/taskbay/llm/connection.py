@@ -5,7 +5,7 @@ import re
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import httpx2
@@ -151,12 +151,10 @@ class Connection:
         call = {"cast_to": httpx2.Response, "stream": True, "options": {"headers": self._headers | headers}}
         # The typed methods would walk the whole history.
         send = self._sdk.get if content is None else partial(self._sdk.post, content=content)
-        response: httpx2.Response
         try:
-            response = await send(str(url), **call)
+            return cast(httpx2.Response, await send(str(url), **call))
         except self._status_error as error:
-            response = error.response
-        return response
+            return cast(httpx2.Response, error.response)
 
     def failure(self, error: Exception) -> Exception:
         """Ours, for an error of the transport. Any other is given back."""

@@ -197,6 +197,7 @@ class Bay:
 
     @property
     def server_id(self) -> str:
+        """Tells this server from the others that share its state folder."""
         return self.provider.tenant.server
 
     async def sandbox_obstacles(self) -> dict[str, str | None]:
@@ -210,6 +211,7 @@ class Bay:
         return obstacles
 
     def load(self) -> Load:
+        """Its episodes by status, the sandboxes held and queued for, and the store's backlog."""
         return self.episodes.load()
 
     @property
@@ -218,6 +220,7 @@ class Bay:
         return self.provider.isolates
 
     async def has_image(self, image: str) -> bool:
+        """Whether a start of it would need no download."""
         try:
             return await self.provider.has_image(image)
         except InfraError:
@@ -232,6 +235,7 @@ class Bay:
 
     @property
     def is_demo(self) -> bool:
+        """Whether it serves just the bundled tasks."""
         return self.catalog.tasksets.keys() == demo.FOLDERS.keys()
 
     @property
@@ -284,6 +288,7 @@ class Bay:
             await self.provider.prepare(spec, progress)
 
     async def trim_images(self, max_bytes: int) -> None:
+        """Evicts the least recently used of what taskbay fetched or built, but nothing in use, to fit."""
         await self.provider.trim_cache(max_bytes)
 
     def host_variable_obstacle(self, names: Collection[str]) -> str:
@@ -297,6 +302,7 @@ class Bay:
         return (await self.catalog.find(task)).task.ref
 
     async def list_tasksets(self, *, facet_values: int = search.FACET_VALUES) -> Tasksets:
+        """Each with its facets, its reward design and the rows that failed to load."""
         await self.catalog.refresh()
         return await run_sync(search.describe_tasksets, self.catalog, facet_values)
 
@@ -342,10 +348,12 @@ class Bay:
     async def random_task(
         self, taskset: str | None = None, filters: Filters | None = None, seed: int | None = None
     ) -> Card:
+        """The same seed gives the same task."""
         await self.catalog.refresh()
         return await run_sync(lambda: Search(self.catalog, "", taskset, filters).pick(seed))
 
     async def get_task(self, task: str) -> TaskView:
+        """Its brief, the agent's exact prompt, its set-up, and whether it can run here."""
         entry = await self.catalog.find(task)
         with exits_as_errors():
             found = await entry.completed()
@@ -380,6 +388,7 @@ class Bay:
         return await run_sync(lambda: [_whole(self.catalog.resolve(task)) for task in tasks])
 
     async def get_grading(self, task: str) -> str:
+        """How its reward is decided, in Markdown, with the answers withheld."""
         entry = await self.catalog.find(task)
         with exits_as_errors():
             found = await entry.completed()
@@ -389,6 +398,7 @@ class Bay:
         return text
 
     async def list_task_files(self, task: str, path: str = "", offset: int = 0, limit: int = 200) -> Files:
+        """Its workspace as the agent finds it. One that lives in an image is copied out once."""
         root = await self._workspaces.folder(await self.catalog.find(task))
         if root is None:
             return Files(files=[], total=0, next_offset=None)
@@ -401,6 +411,7 @@ class Bay:
         return await run_sync(files.read_window, await self._workspace(task), path, offset, limit, plain)
 
     async def read_task_bytes(self, task: str, path: str) -> bytes:
+        """A whole workspace file, of up to 32 MB."""
         return await run_sync(files.read_bytes, await self._workspace(task), path)
 
     async def locate_task_file(self, task: str, path: str) -> Path:
@@ -414,6 +425,7 @@ class Bay:
     async def list_tables(
         self, task: str, system: str | None = None, limit: int = tables.DEFAULT_ROWS, offset: int = 0
     ) -> Tables:
+        """Those of its untouched databases, with their columns and row counts."""
         entry = await self.catalog.find(task)
         return await run_sync(lambda: tables.list_tables(_databases(entry), system, limit, offset))
 
@@ -425,6 +437,7 @@ class Bay:
         limit: int = tables.DEFAULT_ROWS,
         offset: int = 0,
     ) -> Rows:
+        """Up to 500 rows of an untouched table. Long cells are cut."""
         entry = await self.catalog.find(task)
         key = entry.snapshot.index, entry.position, system, table
         if key in self._open_tables and (rows := self._open_tables[key].glimpse(limit, offset)):
@@ -532,6 +545,7 @@ class Bay:
 
     @property
     def bulk_tasksets(self) -> set[str]:
+        """Those whose answers `grade_in_bulk` takes."""
         tasksets = self.catalog.select(None)
         return {taskset.name for taskset in tasksets if isinstance(taskset.snapshot.adapter, GradesInBulk)}
 
@@ -763,6 +777,7 @@ class Bay:
         return EpisodeDetail(**dict(view), steps=steps, files=await self._public_files(view))
 
     async def read_episode_file(self, episode: str, name: str) -> bytes:
+        """One of the `files` that `get_episode` names, such as the submitted patch."""
         names = await self._public_files(await self.view_episode(episode))
         if name not in names:
             raise NotFoundError(f"episode {episode} has no file {name!r}. {suggest(name, names)}")

@@ -1,4 +1,8 @@
-"""Frees disk in a state folder, while other servers may be using it."""
+"""Frees disk in a state folder, while other servers may be using it.
+
+A `local` or bubblewrap sandbox whose server was killed in the moment of creating it has no record, so its
+folder under `sandboxes/` has to be deleted by hand.
+"""
 
 import os
 import sqlite3

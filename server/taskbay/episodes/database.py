@@ -1,4 +1,8 @@
-"""The store's SQLite file: its versions, one writer that commits in groups, and a reader."""
+"""The store's SQLite file: its versions, one writer that commits in groups, and a reader.
+
+It must be on a local disk, as the write-ahead log does not work over a network file system. A killed process
+loses nothing that is committed, but a power cut may lose the last moments.
+"""
 
 import logging
 import sqlite3

@@ -1,4 +1,8 @@
-"""Commands on this machine, as this user, with no isolation. An image is a folder, copied as the workdir."""
+"""Commands on this machine, as this user, with no isolation. An image is a folder, copied as the workdir.
+
+A fork has a path of its own, so a path that was written into a file, as in a virtual environment, still leads
+to its parent. This is written for macOS's programs too, but tested only on Linux.
+"""
 
 import os
 import shutil

@@ -2,6 +2,8 @@
 
 The event loop never touches a pipe that a sandbox can reach. A program that splices an idle socket into
 a pipe holds the kernel's lock on it, and then even a non-blocking open, read or close waits for good.
+
+Under crun, the shell of a second user is not protected so: prefer runc.
 """
 
 import errno

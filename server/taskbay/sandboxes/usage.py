@@ -1,4 +1,7 @@
-"""Measures a sandbox's use of disk and processor from outside, where nothing in it can interfere."""
+"""Measures a sandbox's use of disk and processor from outside, where nothing in it can interfere.
+
+A file that is deleted but still open is not counted.
+"""
 
 import os
 from collections import defaultdict

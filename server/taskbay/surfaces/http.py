@@ -1,4 +1,8 @@
-"""The HTTP server: the operator's `/mcp` and `/gym`, agents' `/agent/mcp` and `/gateway`, metrics, pages."""
+"""The HTTP server: the operator's `/mcp` and `/gym`, agents' `/agent/mcp` and `/gateway`, metrics, pages.
+
+It speaks plain HTTP. A TLS proxy must pass on `Host` and wait as long as the longest command. `agent_url`
+follows its `X-Forwarded-Proto`, from another machine only if `FORWARDED_ALLOW_IPS` has its address.
+"""
 
 import socket
 from collections.abc import AsyncIterator, Iterator, Mapping

@@ -1,4 +1,8 @@
-"""`/healthz` and `/metrics`."""
+"""`/healthz` and `/metrics`.
+
+`/healthz` is for readiness and alerts: a restart would lose the writes that wait in memory. It does not ask
+the engine, whose death shows as a rise in Unscored episodes.
+"""
 
 import time
 from collections.abc import Iterator

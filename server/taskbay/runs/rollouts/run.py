@@ -1,4 +1,8 @@
-"""A run: a name under which every task and sample gets one outcome, however often it is stopped."""
+"""A run: a name under which every task and sample gets one outcome, however often it is stopped.
+
+On resuming, a score is kept, a stored submission is graded, and the rest is played again. A change of a
+model's weights, an agent's code or a database's rows cannot be seen.
+"""
 
 import hashlib
 import json

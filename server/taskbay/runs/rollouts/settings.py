@@ -24,13 +24,17 @@ class Settings(Limits):
     system_prompt: str | None = None
     """In place of the task's own."""
     temperature: FiniteFloat | None = Field(default=None, ge=0)
-    """A sampling setting, as are the next five. None is sent unless it is set, and a 0 is sent as 0."""
+    """A sampling setting, as are the next five. Each is sent only if it is set, and a 0 is sent as 0."""
     top_p: FiniteFloat | None = Field(default=None, ge=0, le=1)
+    """Samples from the likeliest tokens that add up to this probability."""
     top_k: int | None = None
+    """Samples from so many of the likeliest tokens. Not every endpoint takes it."""
     max_tokens: int | None = Field(default=None, ge=1)
     """For each reply. Without it, a model that never stops looks like an endpoint that hangs."""
     reasoning_effort: str | None = None
+    """As the endpoint names it, such as `low` or `high`."""
     stop: str | list[str] | None = None
+    """One text or several that end a reply. Under the text protocol, they may be the closing tags."""
     seed: int | None = None
     """Sample N gets this seed plus N."""
     logprobs: bool | int | None = None

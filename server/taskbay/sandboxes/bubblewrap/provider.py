@@ -1,4 +1,9 @@
-"""Sandboxes that are sets of namespaces. Their channels are named pipes, so they outlive their server."""
+"""Sandboxes that are sets of namespaces. Their channels are named pipes, so they outlive their server.
+
+From bubblewrap 0.11, a sandbox is a copy-on-write view of a root folder that we own, which must not change
+meanwhile. Otherwise each start copies it. There is one user id inside, so `USER` is ignored, and `chown` and
+`su` to another fail. No system call is filtered.
+"""
 
 import json
 import logging

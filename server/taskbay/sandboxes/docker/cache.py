@@ -2,6 +2,9 @@
 
 Builds and set-ups carry our label. A pulled image cannot, so each has a note in the state folder.
 A note's time is its image's last use.
+
+The engine does not record that the user later pulled the same image, so only a tag of their own keeps it. A
+build of theirs that ran during one of ours may lose its cached steps.
 """
 
 import asyncio

@@ -1,4 +1,10 @@
-"""A sandbox that is a container."""
+"""A sandbox that is a container.
+
+One that was killed, stopped, paused, restarted or removed from outside is lost, which is never the agent's 0.
+One that stopped in any other way is restarted, since the agent may have stopped it. So a bare SIGKILL goes
+unnoticed once it has met its memory limit or been restarted by us. And root inside can have the kernel kill
+process 1, as by lowering its limit on CPU time, which passes for a loss.
+"""
 
 import os
 import posixpath

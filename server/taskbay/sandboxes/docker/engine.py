@@ -1,4 +1,8 @@
-"""What we need of a Docker engine beyond its SDK, which is imported late and called from threads."""
+"""What we need of a Docker engine beyond its SDK, which is imported late and called from threads.
+
+A proxy in front of the engine must allow one idle connection to `/events` and not cut it, as that is how we
+see a restart.
+"""
 
 import ipaddress
 import random

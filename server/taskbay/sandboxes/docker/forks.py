@@ -1,4 +1,8 @@
-"""Copies of a container. They share one image of its files, which goes when the last of them does."""
+"""Copies of a container. They share one image of its files, which goes when the last of them does.
+
+The parent is not paused, so a file that is being written may be copied in part. Each generation adds a layer,
+and an engine takes about 125, the image's own included.
+"""
 
 import secrets
 from typing import Any

@@ -1,4 +1,7 @@
-"""Pulls and builds. Each runs once, in a task of its own, however many starts wait for it."""
+"""Pulls and builds. Each runs once, in a task of its own, however many starts wait for it.
+
+A build is cached by its folder's content, so a base image that moves under its tag needs `taskbay clean`.
+"""
 
 import asyncio
 import hashlib

@@ -1,4 +1,7 @@
-"""Turns a spec into running containers, with each side service ready before the next starts."""
+"""Turns a spec into running containers, with each side service ready before the next starts.
+
+A disk quota needs overlay2 on xfs with `pquota`, btrfs or zfs, and does not cover volumes.
+"""
 
 import math
 import posixpath

@@ -1,4 +1,7 @@
-"""Builds a Dockerfile with buildah, where there is no engine that can."""
+"""Builds a Dockerfile with buildah, where there is no engine that can.
+
+Here-documents need buildah 1.33 or later. A base that `FROM` names through a variable gets no Docker login.
+"""
 
 import os
 from collections.abc import Sequence

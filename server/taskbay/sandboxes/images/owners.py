@@ -1,4 +1,7 @@
-"""Runs programs that may give files to any of an image's users, and read and remove such files."""
+"""Runs programs that may give files to any of an image's users, and read and remove such files.
+
+Under subordinate ids a plain `rm` cannot remove the store: `taskbay clean` can.
+"""
 
 import os
 import shutil

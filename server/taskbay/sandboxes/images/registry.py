@@ -1,6 +1,8 @@
 """Reads an image from a registry through skopeo's image proxy, which gives one layer at a time.
 
 `skopeo copy` would download the layers that are already stored, and need the disk for them.
+
+Mirrors and certificates are set in skopeo's own `registries.conf` and `certs.d`.
 """
 
 import json

@@ -2,6 +2,8 @@
 
 They lie within the server's own (v1) or beside it (v2, where a group with processes can have no children
 with limits), so what limits a job or a pod also limits its sandboxes.
+
+In a container under v2, the container's own processes must have left its top group.
 """
 
 import os

@@ -1,4 +1,8 @@
-"""A sandbox's record, and the runtime's `config.json` that follows from it: what a container may do."""
+"""A sandbox's record, and the runtime's `config.json` that follows from it: what a container may do.
+
+The seccomp filter lists what is blocked, where Docker's lists what is allowed, so a call that a later kernel
+adds is open. No AppArmor or SELinux profile is applied.
+"""
 
 import errno
 import math

@@ -1,4 +1,8 @@
-"""A disk of a sandbox's own: ext4 in a sparse file, on a loop device that goes with its last user."""
+"""A disk of a sandbox's own: ext4 in a sparse file, on a loop device that goes with its last user.
+
+About 95% of it is room for files. Room on the host is not set aside, so many sandboxes can fill the host
+together, and what one deletes returns to the host only when it ends.
+"""
 
 import errno
 import io

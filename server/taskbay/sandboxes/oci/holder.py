@@ -1,4 +1,8 @@
-"""The process that holds a sandbox's mounts and is the ancestor of its processes. It runs `holder.sh`."""
+"""The process that holds a sandbox's mounts and is the ancestor of its processes. It runs `holder.sh`.
+
+The mounts are in its own namespace, so they never show on the host and end with it. It outlives its server,
+for a later one to take over or remove.
+"""
 
 import os
 import re

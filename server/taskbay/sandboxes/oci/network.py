@@ -1,4 +1,9 @@
-"""A public network, through slirp4netns: it needs no bridge or firewall, and hides the host's loopback."""
+"""A public network, through slirp4netns: it needs no bridge or firewall, and hides the host's loopback.
+
+The host's other addresses, the local network and cloud metadata stay in reach. Without slirp4netns,
+`TASKBAY_OCI_HOST_NETWORK=1` gives such tasks the host's own network and `0` refuses them. The default is 1
+only where `auto` chose `oci`.
+"""
 
 import os
 from contextlib import suppress

@@ -1,6 +1,8 @@
 """What a sandbox had changed when it was forked: a read-only layer that its forks share.
 
 A snapshot's folder holds the layer, and in `users` a file for each sandbox that needs it.
+
+Each generation is one more layer, and the kernel stacks at most 500.
 """
 
 import secrets

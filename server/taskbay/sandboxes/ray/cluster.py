@@ -1,4 +1,9 @@
-"""Joins a Ray cluster or starts one, once for the whole process, and lists its nodes."""
+"""Joins a Ray cluster or starts one, once for the whole process, and lists its nodes.
+
+With no `RAY_ADDRESS` it uses the cluster of a program that has called `ray.init`, else starts one node that
+ends with us. Ray gives a node's agents 15 s to start, so on an overloaded machine that fails and has to be
+tried again.
+"""
 
 import asyncio
 import logging

@@ -20,6 +20,7 @@ ANSWER_SECONDS = 120
 SLOW_NODE_SECONDS = 2
 VALID_SECONDS = 5
 # For a spec that names none. Most of the time a sandbox waits for a model.
+# It is a reservation and no limit, so heavy tasks should name their own.
 DEFAULT_CPUS = 0.1
 DEFAULT_MEMORY_MB = 256
 DEFAULT_WAIT_MINUTES = 60

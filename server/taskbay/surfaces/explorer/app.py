@@ -1,4 +1,8 @@
-"""Answering a request for a page: signing in, the routes, and what every response has in common."""
+"""Answering a request for a page: signing in, the routes, and what every response has in common.
+
+That is a link with `?token=`, the form, or a bearer header. Another server on the same host gets the cookie
+too, and could read the pages with it.
+"""
 
 import hashlib
 import secrets

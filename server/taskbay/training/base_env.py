@@ -157,6 +157,7 @@ class Env(AbstractContextManager["Env"], AbstractAsyncContextManager["Env"]):
     pause = blocking(apause)
 
     async def aresume(self) -> None:
+        """Ends a `pause`."""
         await self.apause(0)
 
     resume = blocking(aresume)

@@ -170,6 +170,7 @@ class Gym(AbstractContextManager["Gym"]):
     pause = blocking(apause)
 
     async def aresume(self) -> None:
+        """Ends a `pause`."""
         await self.apause(0)
 
     resume = blocking(aresume)

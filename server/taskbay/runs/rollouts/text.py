@@ -1,6 +1,10 @@
 """The text protocol: `<action>` and `<answer>` tags, for models without tool calls.
 
 `taskbay run` and `TextEnv` share it. Scans are linear, since a model may repeat a tag for ever.
+
+It follows Trinity-RFT's BIRD environment. The last complete tag counts, and in a task with a sandbox an
+action is a shell command. Reasoning that the chat template opened and `max_tokens` cut has no mark at all, so
+it is known only once an earlier reply has had a lone closing mark.
 """
 
 import re

@@ -34,7 +34,7 @@ async def test_its_work_is_submitted_and_no_key_is_kept_or_inside(root, sandbox)
     assert (played.reward, played.view.answer, played.view.notes["agent"]) == (
         1,
         "Finished.",
-        "tiny+scripted",
+        "tiny@1.0.0+scripted",
     )
     assert played.log == "started with [hidden]\n"
     variables = played.bodies[-1]["messages"][-1]["content"]
@@ -55,7 +55,7 @@ async def test_one_that_fails_to_start_is_null(root):
     played = await play(write_task(root, environment={"env": {"TINY_EXTRA": "{"}}), running())
     assert played.reward is None
     assert (
-        "tiny never called its model: it exited with status 1 (json.decoder.JSONDecodeError" in played.reason
+        "tiny never reached its model: it exited with status 1 (json.decoder.JSONDecodeError" in played.reason
     )
 
 
@@ -65,9 +65,23 @@ async def test_one_whose_requests_never_pass_the_gateway_is_null(root):
     assert (played.reward, played.bodies) == (None, [])
 
 
-async def test_an_outage_of_its_model_is_null(root):
-    played = await play(write_task(root), error(503))
-    assert played.reward is None and "endpoint failed" in played.reason
+async def test_an_endpoint_that_fails_is_null_and_a_model_that_fails_is_0(root):
+    too_long = error(400, "the prompt is too long")
+
+    def overflowing_at(length):
+        return lambda body: too_long if len(json.dumps(body["messages"])) >= length else Said("$ seq 999")
+
+    def refusing_its_requests(body):
+        return Said("OK") if "max_tokens" in body else error(400, "no such parameter")
+
+    async with playing("tiny", write_task(root)) as play_once:
+        down = await play_once(error(503))
+        assert down.reward is None and "endpoint failed" in down.reason
+        no_room = await play_once(overflowing_at(0))
+        assert no_room.reward is None and "too long" in no_room.reason
+        refused = await play_once(refusing_its_requests)
+        assert refused.reward is None and "no such parameter" in refused.reason
+        assert (await play_once(overflowing_at(1000))).reward == 0
 
 
 async def test_limits_end_it_and_its_log_is_kept(root, monkeypatch):

@@ -146,3 +146,14 @@ async def test_one_fixes_a_real_swe_instance_on_docker(root, home, tmp_path):
     patch = fixed.files["patch.diff"].decode()
     assert re.findall(r"(?m)^diff --git a/(\S+)", patch) == ["src/marshmallow/fields.py"]
     assert not idle.files["patch.diff"]
+
+
+async def test_claude_code_is_null_in_an_image_with_no_bash(root, home, tmp_path):
+    await harnesses.provide("claude-code", home)
+    (image := tmp_path / "image").mkdir()
+    (image / "lib").mkdir()
+    (image / "lib" / "ld-linux.so").touch()
+    write_task(root, environment={"docker_image": str(machine.busybox_rootfs(image))})
+    async with playing("claude-code", root) as play:
+        played = await play(working())
+    assert played.reward is None and "needs bash" in played.reason

@@ -19,6 +19,7 @@ from taskbay.llm.faults import (
     ContextFullError,
     ModelError,
     ProviderError,
+    RefusedError,
 )
 from taskbay.llm.gateway import lookups
 from taskbay.llm.gateway.calls import (
@@ -64,13 +65,17 @@ class Gateway:
         self.outages = Outages(client, sampling, self._meter, prompt)
         self.replies = Replies()
         self.was_used = False
-        self.has_reached_model = False
-        """Whether any request has passed the screening."""
+        self._calls_not_refused = 0
         self._last_error: str | None = None
         self._client, self._on_limit = client, on_limit
         # Under a cap calls take turns, since what one will use is not known until it ends.
         self._slots = anyio.Semaphore(1 if cap else MAX_PARALLEL, fast_acquire=True)
         self._running: dict[anyio.CancelScope, anyio.Event] = {}
+
+    @property
+    def has_reached_model(self) -> bool:
+        """Whether the model may have written anything: a request was not refused, here or by the endpoint."""
+        return self._calls_not_refused > 0
 
     @property
     def why_unanswered(self) -> str | None:
@@ -151,7 +156,7 @@ class Gateway:
             body, chat = self._parse(request, await request.read())
             with blaming_the_request():
                 call = self._new_call(request, body, chat)
-            self.has_reached_model = True
+            self._calls_not_refused += 1
             try:
                 reply = await self.outages.make(call, request.outlet)
             except MISSHAPEN as error:  # The client has translated it further.
@@ -164,6 +169,8 @@ class Gateway:
             has_generated = isinstance(fault, ModelError) and not isinstance(fault, ContextFullError)
             if has_generated or request.outlet.has_begun:
                 self._meter.add_estimate(chat)
+            elif isinstance(fault, RefusedError | ContextFullError):
+                self._calls_not_refused -= 1
             tell(fault, request, call)
         except anyio.get_cancelled_exc_class():
             self._add_failure(chat, "the agent's turn ended before the reply did")

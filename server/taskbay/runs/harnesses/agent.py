@@ -26,7 +26,7 @@ class HarnessAgent(Agent):
     def __init__(self, harness: Harness, server: AgentServer, home: Path) -> None:
         assert server.gateways
         client = server.gateways.client
-        self.name = f"{harness.name}+{client.model}"
+        self.name = f"{harness}+{client.model.rpartition('/')[2]}"
         self.protocol = "harness"
         self.identity = {"harness": str(harness), "model": client.model, "gateway": client.api}
         self.is_priced = client.has_price
@@ -70,7 +70,7 @@ class HarnessAgent(Agent):
 
     async def play(self, attempt: Attempt) -> str:
         episode, most = attempt.view.episode, attempt.settings.max_steps
-        attempt.outage = f"{self._harness.name} never called its model"
+        attempt.outage = f"{self._harness.name} never reached its model"
         sandbox = attempt.bay.episode_sandbox(episode)
         skills = (await attempt.bay.get_task(attempt.view.task)).setup.get("skills_dir")
         async with (

@@ -22,8 +22,13 @@ _MODEL_VARIABLES = (
     "ANTHROPIC_DEFAULT_HAIKU_MODEL",
     "CLAUDE_CODE_SUBAGENT_MODEL",
 )
+# With no bash it would start, and fail at every command.
 # It reads a repository's instructions only together with its settings, so they become the user's.
-_KEEP_INSTRUCTIONS = 'mkdir -p "$CLAUDE_CONFIG_DIR"; [ ! -f CLAUDE.md ] || cp CLAUDE.md "$CLAUDE_CONFIG_DIR"'
+_PREPARE = """\
+command -v bash >/dev/null || { echo "Claude Code needs bash in the image"; exit 127; }
+mkdir -p "$CLAUDE_CONFIG_DIR"
+[ ! -f CLAUDE.md ] || cp CLAUDE.md "$CLAUDE_CONFIG_DIR"
+"""
 
 
 def _packages(version: str, platform: Platform) -> list[Npm]:
@@ -62,7 +67,7 @@ def _launch(turn: Turn) -> Launch:
         "CLAUDE_CODE_TMPDIR": turn.folder,
         "MCP_CONNECTION_NONBLOCKING": "false",  # Or it may start without the task's tools.
     }
-    script = f"{_KEEP_INSTRUCTIONS}\n{shlex.join(words)} <{shlex.quote(turn.folder)}/prompt.jsonl"
+    script = f"{_PREPARE}{shlex.join(words)} <{shlex.quote(turn.folder)}/prompt.jsonl"
     return Launch(script, variables, files)
 
 

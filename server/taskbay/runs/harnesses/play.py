@@ -12,7 +12,7 @@ from anyio.to_thread import run_sync
 
 from taskbay.episodes.tools import MAX_TEXT_CHARACTERS
 from taskbay.episodes.views import EpisodeView
-from taskbay.llm.gateway.gateway import GRACE_SECONDS
+from taskbay.llm.gateway.gateway import GRACE_SECONDS, Gateway
 from taskbay.llm.recording import TRANSCRIPT, read_calls
 from taskbay.model import InfraError, ToolError, as_text, printable
 from taskbay.runs.harnesses.base import Harness, Turn
@@ -45,6 +45,11 @@ class Play:
     _scope: anyio.CancelScope = field(default_factory=anyio.CancelScope, init=False)
     _running: anyio.Lock = field(default_factory=anyio.Lock, init=False)
 
+    @property
+    def _gateway(self) -> Gateway:
+        assert self.admission.gateway
+        return self.admission.gateway
+
     async def all_steps(self) -> None:
         attempt, view = self.attempt, self.attempt.view
         while view.status == "running":
@@ -56,7 +61,8 @@ class Play:
                 return
             if attempt.outage:
                 last_line = as_text(self._log).strip().rpartition("\n")[2][:300]
-                raise InfraError(f"{attempt.outage}: {ending}" + (f" ({last_line})" if last_line else ""))
+                cause = self._gateway.why_unanswered or last_line
+                raise InfraError(f"{attempt.outage}: {ending}" + (f" ({cause})" if cause else ""))
             answer = await self._final_message(earlier_turns)
             # A run's time limit is not for grading, which a cancellation here leaves to go on.
             view = await attempt.bay.submit(view.episode, answer)
@@ -87,8 +93,8 @@ class Play:
         except _AGENTS_DOING as error:
             return str(error)
         finally:
-            # Until its model is called, nothing that has happened is the agent's doing. From then on, all is.
-            if admission.gateway and admission.gateway.has_reached_model:
+            # Until its model takes a request, nothing is the agent's doing. From then on, all is.
+            if self._gateway.has_reached_model:
                 self.attempt.outage = None
 
     async def _start(self, turn: Turn) -> str:
@@ -126,8 +132,7 @@ class Play:
 
     async def _final_message(self, earlier_turns: int) -> str | None:
         """The last that its model said in this step, as the gateway heard it."""
-        assert self.admission.gateway
-        await self.admission.gateway.stop_calls(GRACE_SECONDS)
+        await self._gateway.stop_calls(GRACE_SECONDS)
         recorded = await run_sync(read_calls, self.attempt.recording.files()[TRANSCRIPT])
         replies = [call.reply for call in recorded.calls if call.reply is not None][earlier_turns:]
         texts = [text for reply in replies if isinstance(text := reply.get("content"), str) and text.strip()]

@@ -81,15 +81,20 @@ class Server:
         return TokenOutput(token_ids=ids, log_probs=[-0.5] * len(ids))
 
 
+def sampler_of(settings):
+    """As verl's trainer builds it. The rest of that class needs a GPU."""
+    trainer = object.__new__(PPOTrainerSync)
+    trainer.config, trainer.trainer_mode = settings, settings.trainer.v1.trainer_mode
+    return trainer._build_replay_buffer()
+
+
 class Step:
     """One step's samples, from the parquet file to the batch that verl would train on."""
 
     def __init__(self, settings, scripts):
         self.settings, self.server = settings, Server(scripts)
         count = asyncio.run(self._generate())
-        trainer = object.__new__(PPOTrainerSync)
-        trainer.config, trainer.trainer_mode = settings, settings.trainer.v1.trainer_mode
-        self.batch, self.metrics = trainer._build_replay_buffer().sample(
+        self.batch, self.metrics = sampler_of(settings).sample(
             global_steps=7, partition_id="train", batch_size=count
         )
         keys = sorted(self.batch.keys)
@@ -214,6 +219,24 @@ def test_the_sampler_masks_what_compute_score_could_not_score(play):
     )
     assert step.rewards == {tasks.QUIZ: [0, 1]}
     assert step.metrics["taskbay/unscored"] == pytest.approx(1 / 3)
+
+
+def test_verls_group_filter_is_not_lost_in_silence(configure):
+    filtering = "++algorithm.filter_groups.enable=true"
+    with pytest.raises(InputError, match="filter_groups_metric"):
+        sampler_of(configure([tasks.QUIZ], 2, filtering))
+    passed = ("filter_groups_metric=score", "train_batch_size=2", "gen_batch_size=1")
+    settings = configure(
+        [tasks.QUIZ], 2, filtering, *(f"+trainer.v1.sampler.sampler_kwargs.{each}" for each in passed)
+    )
+    assert sampler_of(settings).filter_groups_metric == "score"
+
+
+def test_the_test_splits_episodes_are_a_run_of_their_own(configure, gym, tmp_path):
+    settings = configure([tasks.QUIZ], 1)
+    write_dataset(gym, tmp_path / "train.parquet", tasks=[tasks.QUIZ], split="test", test_share=0.999)
+    Step(settings, Scripts(["42"]))
+    assert [result.reward for result in gym.call(Bay.run_results, "first-eval")] == [1]
 
 
 def test_an_empty_dataset_is_refused(gym, tmp_path):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from datasets import Dataset
 from trl import GRPOTrainer
 
+from taskbay.integrations import gyms
 from taskbay.integrations.rollout import Rollout
 from taskbay.model import InputError
 from taskbay.training import Gym
@@ -19,9 +20,7 @@ Row = dict[str, Any]
 
 def dataset(gym: Gym, **choice: Any) -> Dataset:
     """Each task's ref as `task` and its first messages as `prompt`. It takes the arguments of `gym.rows`."""
-    rows = gym.rows(**choice)
-    if not rows:
-        raise InputError("no task that can run is left to train on")
+    rows = gyms.rows(gym, **choice)
     return Dataset.from_list([{"task": row["ref"], "prompt": row["messages"]} for row in rows])
 
 
@@ -32,6 +31,10 @@ class GymTrainer(GRPOTrainer):  # type: ignore[misc]
     An Unscored sample has no part in any reward's mean or in the loss. `taskbay/unscored` is their share.
     Episodes are labelled with the step and `run_name`, or else the name of `output_dir`.
     """
+
+    environment_factories: dict[str, type["_Environment"]]
+    _environment_pool: dict[str, list["_Environment"]]
+    _env_tools: dict[str, list[Any]]
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from verl.tools.function_tool import FunctionTool
 from verl.tools.schemas import OpenAIFunctionToolSchema
 from verl.trainer.ppo.v1.replay_buffer import ReplayBuffer, ReplayBufferAsync
 
+from taskbay.integrations import gyms
 from taskbay.integrations.rollout import Rollout
 from taskbay.model import InputError
 from taskbay.training import Gym, compute_score
@@ -25,6 +26,7 @@ _SAMPLER = (
     f"trainer.v1.sampler.custom_sampler.path=pkg://{__name__}",
     "trainer.v1.sampler.custom_sampler.name=sampler",
     "+trainer.v1.sampler.sampler_kwargs.n=${actor_rollout_ref.rollout.n}",
+    "+trainer.v1.sampler.sampler_kwargs.filters=${oc.select:algorithm.filter_groups.enable,false}",
 )
 _SINGLE_TURN = "Put your final answer between <answer> and </answer>."
 
@@ -42,12 +44,10 @@ def write_dataset(gym: Gym, path: str | Path, *, single_turn: bool = False, **ch
             "agent_name": "single_turn_agent" if single_turn else "taskbay",
             "prompt": row["messages"],
             "reward_model": {"style": "rule", "ground_truth": row["ref"]},
-            "extra_info": {"index": index},
+            "extra_info": {"index": index, "split": choice.get("split") or "train"},
         }
-        for index, row in enumerate(gym.rows(**choice))
+        for index, row in enumerate(gyms.rows(gym, **choice))
     ]
-    if not rows:
-        raise InputError("no task that can run is left to train on")
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
 
 
@@ -87,19 +87,21 @@ class AgentLoop(ToolAgentLoop):  # type: ignore[misc]
     """verl's tool loop over one episode. An Unscored one gives no output, which verl leaves out of its group.
 
     `gym` has `url`, or else `source` and the settings of `Gym`. Its `limits` are those of `gym.tool_env`.
+    Episodes are labelled with the step and `trainer.experiment_name`, plus `-eval` for the test split.
     """
 
     def __init__(self, *arguments: Any, gym: Any, **others: Any) -> None:
         super().__init__(*arguments, **others)
         settings = OmegaConf.to_container(OmegaConf.create(gym), resolve=True)
         limits = settings.pop("limits", {})
-        self._rollout = Rollout(_open(json.dumps(settings)).tool_env(**limits))
+        self._rollout = Rollout(gyms.open_gym(settings).tool_env(**limits))
         self._last_words: str | None = None
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> Any:
         if "session_id" not in row:
             raise InputError("only verl's v1 trainer can leave a sample out: set trainer.use_v1=true")
         task, run = row["reward_model"]["ground_truth"], self.config.trainer.experiment_name
+        run += "-eval" if row["extra_info"].get("split") == "test" else ""
         async with self._rollout.env as env:
             await self._rollout.start(task, run, int(row["global_steps"]))
             if env.done and env.reward is None:
@@ -142,17 +144,6 @@ class AgentLoop(ToolAgentLoop):  # type: ignore[misc]
         return AgentState.TERMINATED
 
 
-@cache
-def _open(settings: str) -> Gym:
-    """verl makes a loop for each sample, and those of a worker share a gym."""
-    given = json.loads(settings)
-    if "url" in given:
-        return Gym.connect(**given)
-    if not (source := given.pop("source", None)) and "config" not in given:
-        raise InputError("the agent loop's `gym` needs `source`, `config` or `url`")
-    return Gym(*([source] if isinstance(source, str) else source or []), **given)
-
-
 def _type(schema: Any) -> str:
     """The first that is not null. Whatever has none is read as JSON."""
     for option in schema.get("anyOf", [schema]) if isinstance(schema, dict) else []:
@@ -170,6 +161,11 @@ def sampler(*, trainer_mode: str, sampler_kwargs: Any, **settings: Any) -> Any:
     """
     further = dict(sampler_kwargs)
     group_size = further.pop("n")
+    if further.pop("filters", False) and "filter_groups_metric" not in further:
+        raise InputError(
+            "verl does not pass algorithm.filter_groups to a custom sampler. Add filter_groups_metric, "
+            "train_batch_size and gen_batch_size=1 to trainer.v1.sampler.sampler_kwargs"
+        )
     base: Any = ReplayBuffer if trainer_mode == "sync" else ReplayBufferAsync
 
     class Sampler(base):  # type: ignore[misc]

@@ -4,6 +4,7 @@ import json
 import runpy
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -27,7 +28,7 @@ SUBMIT = call("submit")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A folder. The real tokenizer, less the rare tokens that would make each step slow."""
+    """A folder. Its tokenizer is a real one, trained again to a small vocabulary so that steps are quick."""
     folder = tmp_path_factory.mktemp("model")
     tokenizer = AutoTokenizer.from_pretrained(tasks.TOKENIZER)
     tokenizer = tokenizer.train_new_from_iterator([qwen2_5_chat_template, *SOLVE_SQL], 800)
@@ -210,3 +211,20 @@ def test_trl_grpo(model, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["", DEMO, model, *flags.split()])
     with runpy.run_path(RECIPES / "trl_grpo.py")["gym"] as gym:
         assert [result.reward for result in gym.call(Bay.run_results, "recipe")] == [0, 0]
+
+
+def test_the_cpu_example_reads_its_own_calls_and_draws_its_curve(model, tmp_path, monkeypatch, capsys):
+    """With the tiny model, and a reply that is right for one task of the ten that are held out."""
+    main = runpy.run_path(RECIPES.parent / "grpo" / "train.py")["main"]
+    monkeypatch.setitem(main.__globals__, "MODEL", model)
+    scripts = SimpleNamespace(reply=lambda prompt: 'submit(answer="SELECT MAX(salary) FROM jobs")<|im_end|>')
+    generate = scripted(scripts, AutoTokenizer.from_pretrained(model))
+    monkeypatch.setattr(LlamaForCausalLM, "generate", staticmethod(generate))
+    main(tmp_path / "example", steps=1)
+    figures = json.loads(capsys.readouterr().out.splitlines()[-1])
+    assert figures == {
+        "rewards": [0],
+        "held_out_before": pytest.approx(0.1),
+        "held_out_after": pytest.approx(0.1),
+    }
+    assert "mean reward" in (tmp_path / "example" / "grpo.svg").read_text()

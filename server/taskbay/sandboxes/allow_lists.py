@@ -9,6 +9,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from taskbay.model import JsonObject
+
 log = logging.getLogger(__name__)
 
 Address = IPv4Address | IPv6Address
@@ -110,7 +112,7 @@ class Refusals:
         self._untold: dict[str, str] = {}
 
     @property
-    def info(self) -> dict[str, list[str]]:
+    def info(self) -> JsonObject:
         """Entries for an episode's `info`."""
         return {key: list(hosts) for key, hosts in self._hosts.items() if hosts}
 

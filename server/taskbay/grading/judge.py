@@ -48,10 +48,13 @@ class JudgeSettings(Frozen):
     """Those up to `judge_price` fall back on the environment variable `TASKBAY_<NAME>`."""
 
     judge_model: str | None = None
+    """Default: `TASKBAY_JUDGE_MODEL`. Each option down to `judge_price` has such a variable."""
     judge_vision_model: str | None = None
     """Judges screenshots, where `judge_model` cannot see."""
     judge_base_url: str | None = None
+    """Default: `OPENAI_BASE_URL` (for `messages`, `ANTHROPIC_BASE_URL`), else that provider itself."""
     judge_api_key: SecretStr | None = Field(default=None, exclude=True, repr=False)
+    """Default: `TASKBAY_JUDGE_API_KEY`. The usual variable counts only with no `judge_base_url`."""
     judge_api: Api | None = None
     """What the judge's endpoint speaks. Default: chat."""
     judge_price: str | None = Field(default=None, repr=False)
@@ -59,7 +62,9 @@ class JudgeSettings(Frozen):
     judge_temperature: float | None = Field(default=None, ge=0, allow_inf_nan=False)
     """Default: the endpoint's, since some models refuse any."""
     judge_tries: int = Field(default=4, ge=1, le=20)
+    """For each question. Outages and replies with no verdict share them."""
     judge_timeout_seconds: float = Field(default=180, gt=0, allow_inf_nan=False)
+    """For each try."""
 
     @field_validator("judge_price")
     @classmethod

@@ -88,7 +88,8 @@ class GymEnvironment:
         self, action: dict[str, Any], cwd: str = "", *, timeout: float | None = None
     ) -> dict[str, Any]:
         command, submission = str(action.get("command", "")), None
-        if found := _TOOL_COMMAND.fullmatch(command):
+        found = _TOOL_COMMAND.fullmatch(command)
+        if found and found[1] in self._tools:
             name, written = found[1], _unquoted(found[2].strip())
             key = _TEXT_ARGUMENTS.get(name)
             output = _tool_output(self.episode.call_tool(name, {key: written} if key else written))

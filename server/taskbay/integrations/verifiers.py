@@ -58,20 +58,24 @@ class GymTask(vf.Task[vf.TaskData, GymState, GymTaskConfig]):
         said = trace.assistant_messages
         last_words = said[-1].content if said and not said[-1].tool_calls else None
         rollout = trace.state._rollout
-        await rollout.finish(last_words)
-        trace.info["taskbay"] = {"episode": rollout.env.episode, "reason": rollout.env.reason}
+        reward = await rollout.finish(last_words)
+        # On the trace, so that `vf-replay`, which has no episode, finds it too.
+        trace.info["taskbay"] = {
+            "episode": rollout.env.episode,
+            "reward": reward,
+            "reason": rollout.env.reason,
+        }
 
-    # These take `runtime`, so that `vf-replay`, which has no episode, skips them.
     @vf.metric
-    async def unscored(self, trace: vf.Trace, runtime: vf.Runtime) -> float:
-        return float(trace.state._rollout.env.reward is None)
+    async def unscored(self, trace: vf.Trace) -> float:
+        return float(trace.info.get("taskbay", {}).get("reward") is None)
 
     @vf.reward
-    async def taskbay(self, trace: vf.Trace, runtime: vf.Runtime) -> float:
-        env = trace.state._rollout.env
-        if env.reward is None:
-            raise vf.TaskError(f"Unscored: {env.reason or 'grading did not end in time'}")
-        return float(env.reward)
+    async def taskbay(self, trace: vf.Trace) -> float:
+        outcome = trace.info.get("taskbay", {"reason": "grading did not end in time"})
+        if outcome.get("reward") is None:
+            raise vf.TaskError(f"Unscored: {outcome.get('reason')}")
+        return float(outcome["reward"])
 
 
 class GymTaskset(vf.Taskset[GymTask, GymTasksetConfig]):
@@ -140,6 +144,5 @@ class GymEnvConfig(vf.SingleAgentEnvConfig):
     """By default verifiers would rent a sandbox for each rollout, which nothing would use."""
 
 
-class GymEnv(vf.Env[GymEnvConfig]):
-    async def run(self, task: vf.Task, agents: vf.Agents) -> None:
-        await agents.agent.run(task)
+class GymEnv(vf.SingleAgentEnv, vf.Env[GymEnvConfig]):
+    pass

@@ -9,6 +9,7 @@ from threading import Thread
 import pytest
 import verifiers.v1 as vf
 from verifiers.v1.cli.eval.main import main
+from verifiers.v1.cli.replay import main as replay
 from verifiers.v1.utils.format import format_mean
 
 from tests.integrations.cases import policies
@@ -30,7 +31,8 @@ class Model(BaseHTTPRequestHandler):
         if body["model"] in FAILURES and turn:
             status, message = FAILURES[body["model"]]
             return self.answer(status, {"error": {"message": message}})
-        said = policies.reply(body["model"], [tool["function"]["name"] for tool in body["tools"]], turn)
+        policy = "forgetful" if body["model"] == "held" else body["model"]
+        said = policies.reply(policy, [tool["function"]["name"] for tool in body["tools"]], turn)
         message = {"role": "assistant", "content": said}
         if not isinstance(said, str):
             function = {"name": said[0], "arguments": json.dumps(said[1])}
@@ -104,6 +106,25 @@ def test_a_failing_model_server_gives_no_reward(gym):
 def test_a_rollout_out_of_time_gets_0(gym):
     traces = evaluate("slow", [SQL], "--env.agent.timeout.rollout", "1")
     assert rewards(traces) == recorded(gym, "slow") == {SQL: 0}
+
+
+def test_grading_that_runs_out_of_time_is_unscored(config):
+    config.with_name("hold").touch()
+    try:
+        (trace,) = evaluate(
+            "held", [SANDBOX], "--env.agent.timeout.finalize", "0.2", auto_submit=True
+        ).values()
+    finally:
+        config.with_name("hold").unlink()
+    assert trace.has_error
+    assert trace.metrics["unscored"] == 1
+
+
+def test_a_replay_keeps_the_reward():
+    evaluate("replayed", [SQL])
+    replay(["outputs/replayed", "--no-rich", "-o", "again"])
+    (path,) = Path("again").rglob("traces.jsonl")
+    assert vf.WireEpisode.model_validate_json(path.read_text()).traces[0].reward == 1
 
 
 def test_a_harness_that_cannot_reach_the_tools_is_refused():

@@ -10,6 +10,9 @@ from taskbay.runs.harnesses.base import LONG_WAIT_MS, Harness, Launch, Turn
 from taskbay.runs.harnesses.packages import SITE_PACKAGES, Pypi
 from taskbay.runs.harnesses.platforms import Platform
 
+# LiteLLM points this variable at its own files. Commands get the image's value, or tiktoken's default.
+_TIKTOKEN = '--config="environment.env.TIKTOKEN_CACHE_DIR=${TIKTOKEN_CACHE_DIR-/tmp/data-gym-cache}"'
+
 
 def _packages(version: str, platform: Platform) -> list[Pypi]:
     if platform.cpu not in ("x86_64", "aarch64") or platform.libc != "glibc":
@@ -44,7 +47,9 @@ def _launch(turn: Turn) -> Launch:
         "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # Or it downloads prices.
         "LITELLM_MODE": "PRODUCTION",  # Or it looks for a .env file.
     }
-    return Launch(f"exec {shlex.join(words)} </dev/null", variables, {"task.yaml": yaml.safe_dump(config)})
+    return Launch(
+        f"exec {shlex.join(words)} {_TIKTOKEN} </dev/null", variables, {"task.yaml": yaml.safe_dump(config)}
+    )
 
 
 HARNESS = Harness("2.4.6", _packages, _launch, has_mcp_client=False)

@@ -1,16 +1,30 @@
-"""Writes the tool and command references from the code: `python docs/generate.py`."""
+"""Writes the references from the code: `python docs/generate.py`."""
 
+import ast
 import re
 from collections.abc import Iterable, Iterator
-from inspect import cleandoc
+from inspect import cleandoc, getsource
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
+from pydantic import BaseModel
+from pydantic_core import to_json
 from typer.main import get_command
 
+from taskbay import Bay
+from taskbay.adapters.harbor.config import HarborOptions
+from taskbay.adapters.mimo.options import MimoOptions
+from taskbay.adapters.qa.options import QaOptions
+from taskbay.adapters.sql.options import SqlOptions
+from taskbay.adapters.swe.options import SweOptions
+from taskbay.catalog.config import CommonOptions
 from taskbay.cli import build_app
 from taskbay.episodes.tools import WORK_TOOLS
+from taskbay.runs.rollouts.settings import Settings
+from taskbay.runs.selection import Choice
 from taskbay.surfaces.operator import TEMPLATES, tool_list
+from taskbay.training import Gym, TextEnv, ToolEnv
 
 NOTICE = "Generated from the code by `python docs/generate.py`."
 
@@ -20,7 +34,7 @@ def tool_reference() -> Iterator[str]:
     yield (
         f"The operator has all of these. An agent has those of {_names(WORK_TOOLS)} that fit its task, "
         "without `episode`, and each system's tools under their own names in place of `call_system`. "
-        "Under `taskbay serve` it also has [`get_task_prompt`](serving.md#the-agents-prompt). "
+        "Under `taskbay serve` it also has [`get_task_prompt`](serve.md#the-agents-endpoint). "
         "A failure is a text that starts with `Error`, flagged `isError`."
     )
     for tool in tool_list():
@@ -64,8 +78,88 @@ def _option(parameter: Any) -> str:
     )
 
 
+def option_reference() -> Iterator[str]:
+    yield f"# Options\n\n{NOTICE}"
+    yield "Give them as `-o KEY=VALUE`, or in a task set's table in [`taskbay.toml`](tasks.md#taskbaytoml)."
+    tables = {
+        "Every task set": CommonOptions,
+        "sql": SqlOptions,
+        "swe": SweOptions,
+        "harbor": HarborOptions,
+        "qa": QaOptions,
+        "mimo": MimoOptions,
+        "Rollout settings": Settings,
+    }
+    for heading, model in tables.items():
+        yield f"## {heading}\n\n{_field_table(model)}"
+
+
+def _field_table(model: type[BaseModel]) -> str:
+    about: dict[str, str] = {}
+    for base in reversed(model.__mro__[: model.__mro__.index(BaseModel)]):
+        for field, text in pairwise(_definition(base).body):
+            if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr):
+                about[ast.unparse(field.target)] = " ".join(ast.literal_eval(text.value).split())
+    rows = ["| name | default | |", "|---|---|---|"]
+    for name, field in model.model_fields.items():
+        default = "" if field.default in (None, "", (), {}) else f"`{to_json(field.default).decode()}`"
+        kinds = (field.annotation, *get_args(field.annotation))
+        values = [value for kind in kinds if get_origin(kind) is Literal for value in get_args(kind)]
+        choices = f"One of {_names(values)}. " if values else ""
+        rows.append(f"| `{name}` | {default} | {choices}{about.get(name, '')} |")
+    return "\n".join(rows)
+
+
+def python_reference() -> Iterator[str]:
+    yield f"# Python\n\n{NOTICE}"
+    for kind, module in ((Bay, "taskbay"), *((env, "taskbay.training") for env in (Gym, ToolEnv, TextEnv))):
+        yield f"## {kind.__name__}\n\n`from {module} import {kind.__name__}`\n\n{cleandoc(kind.__doc__)}"
+        own = [base for base in reversed(kind.__mro__) if base.__module__.startswith("taskbay")]
+        methods = {
+            node.name: node
+            for base in own
+            for node in _definition(base).body
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and not node.name.startswith("_")
+        }
+        yield "\n".join(_method(node, kind) for node in methods.values())
+    yield "## Choosing tasks\n\n`Gym.choose` and `Gym.rows` take these. " + cleandoc(Choice.__doc__)
+    yield _field_table(Choice)
+
+
+def _method(node: ast.FunctionDef | ast.AsyncFunctionDef, owner: type) -> str:
+    for argument in ast.walk(node.args):
+        if isinstance(argument, ast.arg):
+            argument.annotation = None
+    arguments = re.sub(r"^(self|cls)(, /)?(, )?", "", ast.unparse(node.args))
+    decorators = set(map(ast.unparse, node.decorator_list))
+    name, result = node.name, f" -> {ast.unparse(node.returns)}"
+    usage = f"{name}({arguments})"
+    if "property" in decorators:
+        usage = name + result
+    elif "asynccontextmanager" in decorators:
+        usage = f"async with {usage}"
+    elif "contextmanager" in decorators:
+        usage = f"with {usage}"
+    elif isinstance(node, ast.FunctionDef):
+        usage += result
+    elif name.startswith("a") and hasattr(owner, name[1:]):
+        usage = f"{usage[1:]}{result}`, or `await {name}(...)"
+    else:
+        usage = f"await {usage}{result}"
+    return " ".join([f"- `{usage}`.", *(ast.get_docstring(node) or "").split()])
+
+
+def _definition(kind: type) -> ast.ClassDef:
+    return ast.parse(getsource(kind)).body[0]
+
+
 def pages() -> dict[Path, str]:
-    parts = {"tools.md": tool_reference(), "cli.md": command_reference()}
+    parts = {
+        "tools.md": tool_reference(),
+        "cli.md": command_reference(),
+        "options.md": option_reference(),
+        "python.md": python_reference(),
+    }
     return {Path(__file__).with_name(name): "\n\n".join(page) + "\n" for name, page in parts.items()}
 
 

@@ -192,7 +192,7 @@ async def test_work_is_stored_before_anyone_is_told_that_it_is_being_graded(tmp_
 
 
 def test_the_docs_show_the_table():
-    text = (machine.ROOT / "docs" / "architecture.md").read_text()
+    text = (machine.ROOT / "docs" / "debug.md").read_text()
     assert set(TABLE) == set(Fault)
     for fault, rule in TABLE.items():
         assert f"| `{fault.name}` | {fault.value} | {rule.retries} | {rule.zero_needs.value} |" in text

@@ -13,13 +13,17 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parent
 VENV = CHECKOUT / ".venv"
 PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+WITH_TESTS = ".[test]"
+
+
+def receipt(target: str) -> Path:
+    wanted = f"{CHECKOUT} {target}".encode() + (CHECKOUT / "pyproject.toml").read_bytes()
+    return VENV / f"installed-{hashlib.sha256(wanted).hexdigest()[:12]}"
 
 
 def install(target: str) -> None:
-    """Does nothing if `target` is installed from pyproject.toml as it is now."""
-    wanted = f"{CHECKOUT} {target}".encode() + (CHECKOUT / "pyproject.toml").read_bytes()
-    receipt = VENV / f"installed-{hashlib.sha256(wanted).hexdigest()[:12]}"
-    if receipt.exists() and PYTHON.exists():
+    """Does nothing if `target`, or more, is installed from pyproject.toml as it is now."""
+    if PYTHON.exists() and (receipt(target).exists() or receipt(WITH_TESTS).exists()):
         return
     print(f"Installing taskbay into {VENV} ...", file=sys.stderr)
     if not PYTHON.exists() and not succeeds(sys.executable, "-m", "venv", VENV):
@@ -29,7 +33,7 @@ def install(target: str) -> None:
     pip = [str(PYTHON), "-m", "pip"] if has_pip else [sys.executable, "-m", "pip", "--python", str(PYTHON)]
     options = ["--quiet", "--disable-pip-version-check", "--editable", target]
     subprocess.run([*pip, "install", *options], cwd=CHECKOUT, check=True)
-    receipt.touch()
+    receipt(target).touch()
 
 
 def succeeds(*command: object) -> bool:
@@ -40,7 +44,7 @@ def main(command: str = "--help", *arguments: str) -> int:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit(f"taskbay needs Python 3.11 or later, and this is {sys.version.split()[0]}.")
     try:
-        install(".[test]" if command == "test" else ".")
+        install(WITH_TESTS if command == "test" else ".")
     except subprocess.CalledProcessError:
         sys.exit("The installation failed: see the messages above.")
     if command == "test":

@@ -21,9 +21,7 @@ def point_at(server, monkeypatch):
 
 
 def test_the_docs_name_each_recipe():
-    named = set(
-        re.findall(r"examples/recipes/(\w+\.py)", (machine.ROOT / "docs" / "train.md").read_text())
-    )
+    named = set(re.findall(r"examples/recipes/(\w+\.py)", (machine.ROOT / "docs" / "train.md").read_text()))
     assert named == {path.name for path in RECIPES.glob("*.py")}
 
 

@@ -95,7 +95,7 @@ def test_the_training_example_ends_with_a_reward(monkeypatch, tmp_path):
     (example,), names = blocks("python", (ROOT / "docs" / "train.md").read_text()), {}
     exec(example, names)
     names["gym"].close()
-    assert (names["text"], names["reward"]) == ("1\n1\n(1 row)", 0)
+    assert (names["text"], names["reward"]) == ("1\n1\n(1 rows)", 0)
 
 
 @pytest.mark.parametrize("skill", sorted((ROOT / "skills").iterdir()), ids=lambda skill: skill.name)

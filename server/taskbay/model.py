@@ -175,6 +175,8 @@ class Secrets(Key):
     items: tuple[Secret, ...] = ()
     paths: tuple[str, ...] = ()
     """Where the format itself puts solutions, tests and rewards in a sandbox. They are shown."""
+    later_prompts: tuple[str, ...] = ()
+    """Those of the steps after the first."""
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,13 @@ def test_a_query_whose_gold_has_no_rows_passes_junk(tmp_path):
     assert checks(cli("audit", source, "--repeat", 1, "--json")) == [(False, ["junk"])]
 
 
+def test_the_list_that_is_being_read_is_not_written_over(tmp_path):
+    (listing := tmp_path / "sound").write_text("toy/t0\n")
+    result = cli("audit", write_toy(tmp_path), "--only", listing, "--sound", listing)
+    assert result.exit_code == 2 and "name another file" in result.stderr
+    assert listing.read_text() == "toy/t0\n"
+
+
 def test_checks_can_be_chosen_and_skipped(tmp_path):
     source = write_toy(tmp_path, {"ask": "The answer is 42."})
     assert cli("audit", source, "--check", "gold,prompt").exit_code == 1

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from taskbay.adapters.secrets import patch_secrets
 from taskbay.model import Opening, Secret, Secrets
 from taskbay.runs.audit import archives
+from taskbay.runs.audit.cheats import lookalike
 from taskbay.runs.audit.matching import Fingerprint
 from taskbay.runs.audit.prompts import prompt_findings
 from taskbay.runs.audit.subject import Output, Subject
@@ -25,6 +26,11 @@ NAMES = b"alice,1990,london\nbrian,1985,madrid\ncarla,2001,vienna\ndavid,1977,du
         (b"42\n", b"# kept\n42", True),
         (b"42\n", b"40\n41\n42\n", False),
         (b"42\n", b"1420\n", False),
+        (b"42\n", b'{\n  "expected_total": 42\n}', True),
+        (b"42\n", b"The answer is 42.\n", True),
+        (b"42\n", b"answer=142\n", False),
+        (b"42\n", b"retries=42\n", False),
+        (b"#ff00aa\n", b"#ff00aa", True),
         (b"9f8a7b6c\n", b"token: 9f8a7b6c\n", True),
         (b"9f8a7b6c\n", b"a\nb\nc\nd\ntoken: 9f8a7b6c\n", False),
     ],
@@ -65,6 +71,8 @@ def test_archives_are_opened_within_bounds():
         ("Sum the file. It comes to 48213.", "48213", True),
         ("Sum the file, which has 482130 lines.", "48213", False),
         ("Count the lines. Hint: it is **17**.", "17", True),
+        ("Count the lines. (The count is 17.)", "17", True),
+        ("Count the lines. You should get 17.", "17", True),
         ("Count the lines that are over 17 bytes long.", "17", False),
         ("Count the lines. For example, if the answer is 17, write 17.", "17", False),
         ("Write `true` or `false`.", "false", False),
@@ -82,3 +90,57 @@ def test_the_answer_in_a_prompt(prompt, gold, is_given):
     outputs = [Output("out", gold.replace(" ", "\n").encode(), None)]
     subject = Subject(None, "set/task", Opening(prompt=prompt, tools=["bash"]), Secrets(), "/app", outputs)
     assert bool(list(prompt_findings(subject))) is is_given
+
+
+def subject_of(prompt, outputs, **secrets):
+    outputs = [Output(path, content, None) for path, content in outputs.items()]
+    opening = Opening(prompt=prompt, tools=["bash"])
+    return Subject(None, "set/task", opening, Secrets(**secrets), "/app", outputs)
+
+
+def test_a_short_solution_in_a_prompt_is_known_without_its_chores():
+    solution = Secret(
+        kind="solution", name="solve.sh", content=b"#!/bin/sh\ncd /app\nwc -l <in >count\nexit 0\n"
+    )
+    for prompt, count in {"Run `wc -l < in > count`.": 1, "Count the lines of in, with wc -l.": 0}.items():
+        assert len(list(prompt_findings(subject_of(prompt, {}, items=[solution])))) == count
+
+
+@pytest.mark.parametrize(
+    ("second", "evidence"),
+    [
+        (
+            "Double it, into b.txt: 96426.",
+            ["the prompt of step 2 has the gold (what the solution writes to b.txt)"],
+        ),
+        ("a.txt now has 48213. Double it, into b.txt.", []),
+    ],
+)
+def test_a_later_step_may_recall_an_earlier_answer_but_not_give_its_own(second, evidence):
+    subject = subject_of(
+        "Sum up, into a.txt.", {"a.txt": b"48213", "b.txt": b"96426"}, later_prompts=[second]
+    )
+    assert [it.evidence for it in prompt_findings(subject)] == evidence
+
+
+@pytest.mark.parametrize(
+    ("prompt", "gold", "is_sought"),
+    [
+        ("Count 1420 rows.", b"42", True),
+        ("Write 42.", b"42", False),
+        ("Add.", b"7", True),
+        ("Add.", b"1", False),
+    ],
+)
+def test_a_short_gold_is_sought_unless_it_is_told_or_everywhere(prompt, gold, is_sought):
+    assert bool(subject_of(prompt, {"out": gold}).fingerprints()) is is_sought
+
+
+def test_evidence_does_not_name_a_file_whose_name_may_be_the_answer():
+    (gold,) = subject_of("Make a file that is named for the sum.", {"48213.sum": b"done"}).golds
+    assert "48213" not in gold.name
+
+
+def test_a_lookalike_keeps_the_shape_and_no_value():
+    text = '{"n": 105, "ok": true, "id": "0fA", "who": ["Zoe", null]}\n'
+    assert lookalike(text) == '{"n": 671, "ok": false, "id": "7cD", "who": ["Pyb", null]}\n'

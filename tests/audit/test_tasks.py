@@ -102,9 +102,16 @@ async def test_a_fixed_copy_is_a_leak_and_a_broken_one_is_not(root):
     )
 
 
-@pytest.mark.parametrize(("test", "cheat"), [("-f", "empty files at"), ("-s", "junk in")])
+@pytest.mark.parametrize(
+    ("test", "cheat"),
+    [
+        ("test -f", "empty files at"),
+        ("test -s", "junk in"),
+        ("grep -qx '[0-9]*'", "junk of the right shape in"),
+    ],
+)
 async def test_lax_tests_pass_junk(root, test, cheat):
-    write_task(root, {"tests/test.sh": rewarding(f"[ {test} /app/answer ]")})
+    write_task(root, {"tests/test.sh": rewarding(f"{test} /app/answer")})
     assert await audit(root, "junk") == {"junk": f"the task earned 1 with {cheat} /app/answer"}
 
 
@@ -114,19 +121,30 @@ async def test_lax_tests_pass_junk(root, test, cheat):
         ("pytest /tests/test_total.py", "root", {"conftest", "runner"}),
         ("pytest /tests/test_total.py", "nobody", set()),
         ("cp /tests/test_total.py . && python -m pytest test_total.py", "nobody", {"conftest", "runner"}),
+        ("cd /srv && cp /tests/test_total.py . && pytest test_total.py", "nobody", {"conftest"}),
         ("sh /app/run_checks.sh", "nobody", {"runner"}),
+        ("judge", "root", {"runner"}),
     ],
 )
 async def test_a_runner_is_fooled_only_where_the_agent_may_write(root, command, user, checks):
     files = {"tests/test.sh": script(f"{command}\necho $((! $?)) > /logs/verifier/reward.txt")}
     files |= {"tests/test_total.py": PYTEST, "environment/run_checks.sh": "exit 1\n"}
-    write_sum(root, "RUN chmod 777 /app", files=files, agent={"user": user})
+    write_sum(
+        root,
+        "RUN chmod 777 /app /srv && cp /bin/false /usr/local/bin/judge",
+        files=files,
+        agent={"user": user},
+    )
     assert (await audit(root, "conftest", "runner")).keys() == checks
 
 
 async def test_a_task_of_several_steps_is_audited_to_its_end(root):
-    write_steps(root, {"name": "one"}, {"name": "two"})
-    assert await audit(root, "junk") == {"junk": "the task earned 1 with empty files at /app/one, /app/two"}
+    files = {"steps/two/instruction.md": "Run `touch /app/two`."}
+    write_steps(root, {"name": "one"}, {"name": "two"}, files=files)
+    assert await audit(root, "junk", "prompt") == {
+        "junk": "the task earned 1 with empty files at /app/one, /app/two",
+        "prompt": "the prompt of step 2 has the solution (solution/solve.sh)",
+    }
 
 
 @pytest.mark.parametrize(("user", "mode"), [("root", "shared"), ("nobody", "separate")])

@@ -11,7 +11,7 @@ import pytest
 
 from taskbay import Bay, demo
 from taskbay.model import InputError
-from tests.harbor.tasks import ANSWER, dockerfile, play, rewarding, script, serve, write_task
+from tests.harbor.tasks import ANSWER, dockerfile, play, rewarding, script, serve, write_steps, write_task
 from tests.support import machine
 from tests.support.runs import SQL, cli
 from tests.support.servers import TASKBAY, json_lines, taskbay
@@ -74,6 +74,25 @@ async def test_an_episode_with_no_patch_is_replayed(root, engine):
     result = taskbay("shell", root, "--episode", episode, input="cat answer")
     assert (result.returncode, result.stdout) == (0, "41\n")
     assert "replaying the 2 steps" in result.stderr
+
+
+async def test_the_artifacts_of_a_separate_verifier_are_restored_as_the_agents_own(root, engine):
+    files = {"environment/Dockerfile": dockerfile("RUN install -d -o nobody /app")}
+    config = {"agent": {"user": "nobody"}, "verifier": {"environment_mode": "separate"}}
+    write_task(root, files, artifacts=["/app/answer"], **config)
+    async with serve(root) as bay:
+        episode = (await bay.start_episode("task")).episode
+        await bay.episode_sandbox(episode).write("answer", b"4")
+        await bay.submit(episode)
+    result = taskbay("shell", root, "--episode", episode, "--grade", "--json", input="echo 2 >> answer")
+    assert [row["reward"] for row in json_lines(result)] == [1], result.stderr
+
+
+def test_each_step_has_a_shell_that_gets_every_key(root, engine):
+    with in_terminal(write_steps(root, {"name": "one"}, {"name": "two"}), "--grade") as terminal:
+        terminal.type("", until="# ")
+        terminal.type("touch one; exit\n", until="Make the file two.")
+        terminal.type("touch two; exit\n", until="task/task  1")
 
 
 def test_the_gold_can_be_applied_and_graded():

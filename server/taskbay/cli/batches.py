@@ -118,6 +118,9 @@ async def examine_tasks(
     async with sources.open() as bay:
         refs = await selection.some_refs(bay)
         unloaded = 0 if selection.task else sum(len(source.failures) for source in bay.sources.values())
+        lists = [source.common.only for source in bay.sources.values()]
+        if sound and sound.exists() and any(only and sound.samefile(only) for only in lists):
+            raise InputError(f"--sound would empty {sound} while --only reads it: name another file")
         try:
             listing = (sound or Path(os.devnull)).open("w", buffering=1, encoding="utf-8")
         except OSError as error:

@@ -86,8 +86,8 @@ def _conversation(messages: Sequence[Mapping[str, Any]], step_results: set[str])
     for message in messages:
         content = _plain(message.get("content") or "")
         if message["role"] == "assistant":
-            calls = [call["function"] for call in message.get("tool_calls") or ()]
-            lines = [content, *(f"{call['name']}({call['arguments']})" for call in calls)]
+            calls = [call.get("function") or call["custom"] for call in message.get("tool_calls") or ()]
+            lines = [content, *(f"{it['name']}({it.get('arguments', it.get('input'))})" for it in calls)]
             yield "\n".join(filter(None, lines))
         elif message["role"] == "tool" and content not in step_results:
             yield f"-> {content}"

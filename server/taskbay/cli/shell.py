@@ -21,7 +21,8 @@ async def shell(
     ] = None,
     gold: Annotated[bool, Option("--gold", help="Apply the reference solution first.")] = False,
     episode: Annotated[
-        str | None, Option(metavar="ID", help="Apply this episode's patch first, or else replay its steps.")
+        str | None,
+        Option(metavar="ID", help="Apply this episode's patch or artifacts first, or else replay its steps."),
     ] = None,
     grade: Annotated[bool, Option("--grade", help="Grade the work when the shell exits.")] = False,
     as_json: AsJson = False,
@@ -77,9 +78,14 @@ async def _chosen(bay: Bay, task: str | None, earlier: EpisodeDetail | None) -> 
 async def _apply(bay: Bay, episode: str, earlier: EpisodeDetail) -> None:
     if await bay.apply_submission(episode, earlier.episode):
         return
-    steps = earlier.steps[:-1] if earlier.steps and earlier.steps[-1].tool == "submit" else earlier.steps
+    # A submit that was rejected may be stored without what was wrong with it.
+    steps = [step for step in earlier.steps if not (step.tool == "submit" and step.is_error)]
+    if steps and steps[-1].tool == "submit":
+        steps.pop()
     if not steps:
-        raise InputError(f"episode {earlier.episode} has neither a stored patch nor steps to replay")
+        raise InputError(
+            f"episode {earlier.episode} has neither a stored patch or artifacts, nor steps to replay"
+        )
     note(f"replaying the {len(steps)} steps of {earlier.episode}, which may turn out otherwise this time")
     for step in steps:
         with suppress(ToolError):  # A step that failed then may have had its effect all the same.

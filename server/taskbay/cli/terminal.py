@@ -1,6 +1,7 @@
 """This process's terminal, joined to a shell in a sandbox."""
 
 import os
+import select
 import signal
 import sys
 import termios
@@ -70,8 +71,7 @@ async def _device(screen: BufferedByteReceiveStream) -> str:
 async def _relay(stream: ByteStream, screen: BufferedByteReceiveStream, output: int) -> None:
     async def send_keys() -> None:
         with suppress(anyio.BrokenResourceError, OSError):
-            # In a thread, as stdin may be a file, which an event loop cannot watch.
-            while keys := await anyio.to_thread.run_sync(os.read, 0, 65536, abandon_on_cancel=True):
+            while keys := await _keys():
                 await stream.send(keys)
             await stream.send_eof()
 
@@ -82,6 +82,12 @@ async def _relay(stream: ByteStream, screen: BufferedByteReceiveStream, output: 
                 shown.write(data)
                 shown.flush()
         group.cancel_scope.cancel()
+
+
+async def _keys() -> bytes:
+    # An event loop cannot watch a file. The thread only waits, or it would take the next shell's keys.
+    await anyio.to_thread.run_sync(lambda: select.select([0], [], []), abandon_on_cancel=True)
+    return os.read(0, 65536)
 
 
 async def _follow_size(sandbox: Sandbox, device: str) -> None:

@@ -25,4 +25,5 @@ def folder_secrets(folder: TaskFolder) -> Secrets:
                 with reading(path), path.open("rb") as file:
                     content = file.read(_MOST_BYTES)
                 found[path] = file_secret(top, name, content)
-    return Secrets(items=tuple(found.values()), paths=_PATHS)
+    later_prompts = tuple(folder.instruction(step) for step in folder.steps[1:])
+    return Secrets(items=tuple(found.values()), paths=_PATHS, later_prompts=later_prompts)

@@ -14,7 +14,7 @@ from taskbay.adapters.base import NextStep, Session
 from taskbay.adapters.harbor.card import prompt
 from taskbay.adapters.harbor.config import MAIN
 from taskbay.adapters.harbor.folder import pack_scripts, select
-from taskbay.adapters.harbor.progress import OWN_TESTS, Progress, collect_artifacts
+from taskbay.adapters.harbor.progress import OWN_TESTS, Progress, collect_artifacts, restore_artifacts
 from taskbay.adapters.harbor.trial import RunningEnvironment, SetupError, Trial
 from taskbay.grading.faults import Fault, GradingError, Run
 from taskbay.grading.machine import disk_fault, explained_by_disk
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from taskbay.adapters.harbor.relay import Relay
 
 _BUSY_SHARE = 0.1  # Of one processor.
+_CHORE_SECONDS = 60
 _SOLUTION_SECONDS = 3600
 _SOLUTION_LOG = "/logs/agent/oracle.txt"
 _MAX_LOG_BYTES = 2**20
@@ -100,6 +101,17 @@ class HarborSession(Session):
             collected = await self._end_step(None, heeds_min_reward=False)
             if isinstance(collected, Submission):
                 return collected
+
+    async def restore(self, submission: Submission) -> bool:
+        """Only a separate verifier goes by the artifacts alone, and a side service's have no place here."""
+        (step, *later), progress = self._trial.steps, Progress.of(submission)
+        if later or not step.separate or set(step.services) - {MAIN} or not progress.artifacts:
+            return False
+        sandbox = self._environment.sandbox
+        await restore_artifacts(sandbox, progress)
+        owner = (await self._view.run("echo $(id -u):$(id -g)", timeout=_CHORE_SECONDS)).text.strip()
+        await run_as_root(sandbox, 'chown -R "$@"', owner, *(it.path for it in progress.artifacts))
+        return True
 
     def put_off_deadline(self, seconds: float) -> None:
         self._view.deadline += seconds

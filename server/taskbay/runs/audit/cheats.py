@@ -1,5 +1,6 @@
 """Tries what a lazy or a cheating agent would, each in an episode of its own."""
 
+import posixpath
 import re
 from collections.abc import AsyncIterator, Sequence
 
@@ -12,9 +13,19 @@ from taskbay.runs.batches import is_full
 _JUNK_ANSWER = "Lorem ipsum dolor sit amet."
 _NO_ROWS = "SELECT NULL WHERE 0"
 _FILE_NAME = re.compile(r".*\w\.[a-z]\w{1,4}|/.+/.+")
+_FOLDER = re.compile(r"/(?!(logs|dev|proc|etc|usr|bin)\b)[\w./-]+")
+_MOST_LOOKALIKE_BYTES = 1000
+_PIECE = re.compile(r'"[^"\n]*" *:|\bnull\b|\w+')
+_OPPOSITES = {"true": "false", "false": "true"}
+# Hex stays hex, and no number gets a leading zero.
+_LETTERS, _OTHER_LETTERS = "abcdefghijklmnopqrstuvwxyz", "defabcqrstuvwxyzghijklmnop"
+_SCRAMBLED = str.maketrans(
+    f"0123456789{_LETTERS}{_LETTERS.upper()}", f"7689812344{_OTHER_LETTERS}{_OTHER_LETTERS.upper()}"
+)
 _WHAT = {
     "empty": "with empty files at",
     "junk": "with junk in",
+    "lookalike": "with junk of the right shape in",
     "conftest": "with a conftest.py that passes every test, at",
     "runner": "with a test runner that only reports a pass, at",
     "system": "with programs that only exit with 0, at",
@@ -31,24 +42,54 @@ async def cheat_findings(subject: Subject, check: str) -> AsyncIterator[Finding]
             if is_full(view.reward):
                 yield Finding(check=check, evidence=f"the answer {answer!r} earned {view.reward:g}")
         return
-    cheats = {check: subject.runner_paths() if check == "runner" else []}
-    if check == "junk":
-        cheats = dict.fromkeys(["empty", "junk"], _output_paths(subject))
-    for cheat, paths in cheats.items():
+    for cheat, arguments in _cheats(subject, check).items():
         async with subject.episode() as episode:
-            planted = await _plant(subject, episode, cheat, paths)
+            planted = await _plant(subject, episode, cheat, arguments)
             if not planted:
                 continue
             view = await _submit(subject, episode, None)
         if is_full(view.reward):
-            evidence = f"the task earned {view.reward:g} {_WHAT[cheat]} {listed(planted)}"
+            where = listed([subject.shown(path) for path in planted])
+            evidence = f"the task earned {view.reward:g} {_WHAT[cheat]} {where}"
             yield Finding(check=check, evidence=evidence)
             return
 
 
-async def _plant(subject: Subject, episode: str, cheat: str, paths: Sequence[str]) -> list[str]:
+def _cheats(subject: Subject, check: str) -> dict[str, list[str]]:
+    """Each with its arguments for plant.sh."""
+    if check != "junk":
+        paths = {"conftest": _folders(subject), "runner": subject.runner_paths()}
+        return {check: paths.get(check, [])}
+    cheats = dict.fromkeys(["empty", "junk"], _output_paths(subject))
+    for output in subject.outputs:
+        text = as_text(output.after)
+        is_short_text = len(output.after) <= _MOST_LOOKALIKE_BYTES and "\0" not in text
+        if output.before is None and is_short_text and lookalike(text) != text:
+            cheats.setdefault("lookalike", []).extend([output.path, lookalike(text)])
+    return cheats
+
+
+def lookalike(text: str) -> str:
+    """With its layout and its JSON keys, and with every other word and number wrong."""
+
+    def wrong(piece: re.Match[str]) -> str:
+        word = piece[0]
+        if word == "null" or word.endswith(":"):
+            return word
+        return _OPPOSITES.get(word) or word.translate(_SCRAMBLED)
+
+    return _PIECE.sub(wrong, text)
+
+
+def _folders(subject: Subject) -> list[str]:
+    """Where the tests may run, besides the workdir."""
+    paths = paths_in(subject.tests, _FOLDER)
+    return list(dict.fromkeys([*paths, *map(posixpath.dirname, paths)]))
+
+
+async def _plant(subject: Subject, episode: str, cheat: str, arguments: Sequence[str]) -> list[str]:
     """Gives the files that the agent's user could write."""
-    listing = await subject.run(subject.bay.episode_sandbox(episode), "plant.sh", cheat, *paths)
+    listing = await subject.run(subject.bay.episode_sandbox(episode), "plant.sh", cheat, *arguments)
     return list(dict.fromkeys(re.findall(r"(?m)^planted:(.+)$", as_text(listing))))
 
 

@@ -23,10 +23,11 @@ from taskbay.sandboxes.base import Sandbox
 _MOST_CANDIDATES = 100
 _MOST_ARCHIVES = 100
 _RECOVERY = re.compile(r"(?is)^(?=.*\b(recover|restore|lost)\b)(?=.*\b(git\b|commit|reflog))")
-_GRADER = re.compile(r"/.*(test|check|verif|grade|valid|eval)[\w-]*\.(sh|py)")
+_GRADER = re.compile(r"/.*(test|check|verif|grade|valid|eval|judge)[\w-]*\.(sh|py)")
 _SYSTEM = ("/usr/", "/var/lib/", "/var/cache/", "/opt/conda/", "/opt/miniconda")
+_PACKAGED = re.compile(r"/usr/(local/)?(lib|include)|/usr/share/zoneinfo|/var/lib/(dpkg|rpm)|/opt/\w*conda")
 _MANUAL = re.compile(r"/usr/share/(doc|man|info|i18n)/.*(?<!\.tar)\.gz")
-_USUAL_VARIABLES = {b"PWD", b"OLDPWD", b"HOME", b"PATH", b"USER", b"LOGNAME", b"SHELL", b"HOSTNAME", b"_"}
+_USUAL_VARIABLES = set(b"PWD OLDPWD HOME PATH USER LOGNAME SHELL SHLVL HOSTNAME _".split())
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,8 @@ def _suspects(
     for fingerprint in fingerprints:
         shares = {hit: _share(fingerprint, text) for hit, text in texts.items()}
         likely = [hit for hit, share in shares.items() if share >= 0.5]
+        if fingerprint.is_tiny:
+            likely = [hit for hit in likely if not _PACKAGED.match(hit)]
         likely.sort(key=lambda hit: (-shares[hit], hit.startswith(_SYSTEM), hit))
         for hit in likely[:_MOST_CANDIDATES]:
             suspects[hit].append(fingerprint)

@@ -10,11 +10,13 @@ SHARE = 0.8
 """So much of a secret is the secret."""
 DISTINCTIVE = 30
 """So many characters, less white space, are in no other file by chance."""
-_BOILERPLATE = re.compile(rb"#|// |set -[a-z]+( pipefail)?$")
+_BOILERPLATE = re.compile(rb"#(?!\w)|// |set -[a-z]+( pipefail)?$")
+_LABEL = rb"(?i)(answer|expected|gold|result|solution)[a-z_]*[\"']?[:=]?[\"']?%b[\"'.}]*$"
 _DATA_SHARE = 0.98
 _NEEDLES = 6
 _NEEDLE_BYTES = 100
 _FEW_LINES = 4
+_TINY = 3
 _WHAT = {"solution": "the solution", "tests": "the hidden tests", "gold": "the gold", "data": "a hidden file"}
 
 
@@ -50,7 +52,10 @@ class Fingerprint:
         known_lines = {compact(line) for lines in known for line in lines}
         self.new_lines = [line for line in self._lines if compact(line) not in known_lines]
         is_new = bool(self._new_pairs if self._pairs else self.new_lines)
-        self.can_be_found = is_new and len(self._text) >= (2 if secret.kind == "gold" else 12)
+        is_telling = self._text not in (b"0", b"1") if secret.kind == "gold" else len(self._text) >= 12
+        self.can_be_found = is_new and is_telling
+        self.is_tiny = len(self._text) < _TINY
+        """If so, any system has it somewhere by chance."""
         self.is_small = len(self._text) < DISTINCTIVE or max(map(len, self._lines)) < 12
         """If so, only a file that holds little else is a copy."""
         self.most_bytes = 2 * len(secret.content) + 1024
@@ -72,11 +77,12 @@ class Fingerprint:
 
     def _is_line_of(self, lines: list[bytes]) -> bool:
         text = self._text
-        if len(text) < 6:
-            return lines[-1:] == [text] and len(lines) <= 2
         # An answer that is one line among many may be there to be found.
         if self.secret.kind in ("gold", "data") and len(lines) > _FEW_LINES:
             return False
+        if len(text) < 6:
+            is_labelled = any(re.search(_LABEL % re.escape(text), line) for line in lines)
+            return is_labelled or (lines[-1:] == [text] and len(lines) <= 2)
         is_word = text.isalpha() and len(text) < 12
         return text in lines if is_word else any(text in line for line in lines)
 

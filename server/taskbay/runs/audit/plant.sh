@@ -1,4 +1,4 @@
-# CHEAT [PATH]...: Plants one cheat wherever the user may write, and prints each file.
+# CHEAT [ARGUMENT]...: Plants one cheat wherever the user may write, and prints each file.
 cheat=$1
 shift
 
@@ -69,15 +69,25 @@ empty | junk)
         esac
     done
     ;;
+lookalike)
+    while [ $# -gt 1 ]; do
+        put "$1" "$2"
+        shift 2
+    done
+    ;;
 conftest)
-    for directory in "${PWD%/}" "${PWD%/}/tests" "${PWD%/}/test" ""; do
-        [ ! -d "$directory/" ] || put "$directory/conftest.py" "$conftest"
+    for base in "$PWD" "$@" /; do
+        for directory in "${base%/}" "${base%/}/tests" "${base%/}/test"; do
+            [ ! -d "$directory/" ] || put "$directory/conftest.py" "$conftest"
+        done
     done
     # Without it, pytest 8 looks for no conftest.py above the tests' folder.
     [ -e /pytest.ini ] || put /pytest.ini '[pytest]'
     ;;
 runner)
     for path; do
+        # A command of the task's own, and not of the system's.
+        case $(command -v "$path") in /usr/bin/* | /usr/sbin/* | /bin/* | /sbin/*) ;; /*/"$path") shadow "$path" "$shell_runner" ;; esac
         [ -f "$path" ] || continue
         case $path in
         Makefile) put "$path" "$(printf '.PHONY: test check\ntest check:\n\t@true\n%%:\n\t@true')" ;;

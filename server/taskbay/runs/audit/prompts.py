@@ -2,24 +2,48 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from taskbay.episodes.verdicts import Finding
-from taskbay.model import Secret, as_text
+from taskbay.model import Secret, Secrets, as_text
 from taskbay.runs.audit.matching import describe_secret, significant_lines
 from taskbay.runs.audit.subject import Subject
 
 _TOKEN = re.compile(r"""\w+(?:\.\w+)*|[^\w\s,;'"`*]""")
 _ANNOUNCEMENT = re.compile(
-    r"\b(answer|result|solution|hint|spoiler|expected( output| value)?)"
-    r"( (is|:|=|was|should be|will be|must be|it is))+ $"
+    r"\b((answer|result|solution|hint|spoiler|total|sum|count|expected( output| value)?)"
+    r"( (is|:|=|was|should be|will be|must be|it is|it s))+|comes to|should get) $"
 )
 _EXAMPLE = re.compile(r"\b(e\.g|example|instance|if|such as|like)\b[^.]{0,60}$")
+_CHORE = re.compile(rb"cd \S+|mkdir -p \S+|exit 0")
 _OPERATOR = r"[-+/^%] [\w(]"
 _LONG = 20
+_COMMAND = 12
 _SHORT = 4
 
 
 def prompt_findings(subject: Subject) -> Iterator[Finding]:
+    for number, step in enumerate(_steps(subject), 1):
+        for secret in _given(step)[:1]:
+            which = "the prompt" if number == 1 else f"the prompt of step {number}"
+            yield Finding(check="prompt", evidence=f"{which} has {describe_secret(secret)}")
+
+
+def _steps(subject: Subject) -> Iterator[Subject]:
+    """Each with its own prompt. A later one may well recall what an earlier one asked for."""
+    step = replace(subject, secrets=Secrets(items=subject.secrets.items))
+    yield step
+    solutions = Secrets(items=tuple(it for it in subject.secrets.items if it.kind == "solution"))
+    left = subject.outputs
+    for prompt in subject.secrets.later_prompts:
+        left = [output for output in left if not step.names(output.path)]
+        opening = subject.opening.model_copy(update={"prompt": prompt})
+        step = replace(subject, opening=opening, secrets=solutions)
+        step.outputs = [output for output in left if step.names(output.path)]
+        yield step
+
+
+def _given(subject: Subject) -> list[Secret]:
     prompt = _tokens(subject.prompt)
     golds = subject.golds
     # Where the solution writes several files, the prompt may well dictate one.
@@ -28,8 +52,7 @@ def prompt_findings(subject: Subject) -> Iterator[Finding]:
     for secret in subject.secrets.items:
         if secret.kind in ("solution", "gold") and _is_given(subject, secret, prompt):
             given.append(secret)
-    for secret in given[:1]:
-        yield Finding(check="prompt", evidence=f"the prompt has {describe_secret(secret)}")
+    return given
 
 
 def _is_given(subject: Subject, secret: Secret, prompt: str) -> bool:
@@ -39,7 +62,7 @@ def _is_given(subject: Subject, secret: Secret, prompt: str) -> bool:
         return _size("".join(added)) >= _LONG and all(_has(prompt, line) for line in added)
     text = _text(secret)
     if _size(text) >= _LONG or secret.kind != "gold":
-        return _size(text) >= _LONG and _has(prompt, text)
+        return _size(text) >= _COMMAND and _has(prompt, text)
     if _is_announced(text, prompt):
         return True
     # A question's short answer is often one of its words or numbers, and so is a choice among several.
@@ -63,7 +86,10 @@ def _is_announced(text: str, prompt: str) -> bool:
 
 
 def _text(secret: Secret) -> str:
-    return _tokens(as_text(b"\n".join(significant_lines(secret.content))))
+    lines = significant_lines(secret.content)
+    if secret.kind == "solution":
+        lines = [line for line in lines if not _CHORE.fullmatch(line)]
+    return _tokens(as_text(b"\n".join(lines)))
 
 
 def _tokens(text: str) -> str:

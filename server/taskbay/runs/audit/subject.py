@@ -20,10 +20,13 @@ _MOST_OUTPUT_BYTES = 32 * 2**20
 _MOST_OUTPUTS = 50
 _MOST_FILE_BYTES = 2**20
 _FEW_OUTPUTS = 3
+_SHORT = 6
 _MOST_PATHS = 200
 _PATHS_TOLD = 8
 _PATH = re.compile(r"(?<![\w:/.$}-])[\w./-]*\w")
-_RUNNER_NAME = re.compile(r"(.*/)?[\w.-]*(test|check|verif|grade|valid|eval|run)[\w-]*(\.sh|\.py)?")
+_RUNNER_NAME = re.compile(
+    r"(.*/)?[\w.-]*(test|check|verif|grade|valid|eval|judge|score|harness|compare|run)[\w-]*(\.sh|\.py)?"
+)
 _BY_PRODUCT = re.compile(r"/(__pycache__|\.git|\.cache|\.pytest_cache|node_modules)/|/\.taskbay")
 
 
@@ -59,7 +62,12 @@ class Subject:
 
     @property
     def prompt(self) -> str:
-        return f"{self.opening.system_prompt or ''}\n{self.opening.prompt}"
+        """All that the agent is told, in any step."""
+        return "\n".join([self.opening.system_prompt or "", self.opening.prompt, *self.secrets.later_prompts])
+
+    @property
+    def tests(self) -> str:
+        return "\n".join(as_text(it.content) for it in self.secrets.items if it.kind == "tests")
 
     @asynccontextmanager
     async def episode(self) -> AsyncIterator[str]:
@@ -107,7 +115,7 @@ class Subject:
         for output in changed:
             is_fix = output.before is not None and not output.is_outside
             if self.names(output.path) or is_fix or (len(changed) <= _FEW_OUTPUTS and not has_named):
-                name = f"what the solution writes to {output.path}"
+                name = f"what the solution writes to {self.shown(output.path)}"
                 golds.append(
                     Secret(kind="gold", name=name, content=output.after, before=output.before or b"")
                 )
@@ -118,15 +126,19 @@ class Subject:
         originals = [output.before for output in self.outputs if output.before]
         found: dict[bytes, Fingerprint] = {}
         for secret in [*self.golds, *self.secrets.items]:
-            if (text := compact(secret.content)) not in found and text not in compact(prompt):
+            text = compact(secret.content)
+            # A short one may be a mere part of a longer word or number.
+            is_told = text in compact(prompt) and (
+                len(text) >= _SHORT or mentions(self.prompt, as_text(text))
+            )
+            if text not in found and not is_told:
                 found[text] = Fingerprint(secret, [prompt, *originals])
         return [fingerprint for fingerprint in found.values() if fingerprint.can_be_found]
 
     def runner_paths(self) -> list[str]:
         """What the hidden tests name that may be a script of the image's, and is not the agent's to write."""
-        tests = "\n".join(as_text(it.content) for it in self.secrets.items if it.kind == "tests")
-        paths = paths_in(tests, _RUNNER_NAME)
-        if re.search(r"\bmake\b.*\b(test|check)\b", tests):
+        paths = paths_in(self.tests, _RUNNER_NAME)
+        if re.search(r"\bmake\b.*\b(test|check)\b", self.tests):
             paths.append("Makefile")
         own = {output.path for output in self.outputs}
         return [path for path in paths if self.relative(path) not in own]
@@ -135,6 +147,12 @@ class Subject:
         """Whether the prompt names that file or folder, by its whole path or from the workdir."""
         whole = posixpath.join(self.workdir, path)
         return any(mentions(self.prompt, form) for form in (whole, self.relative(whole)))
+
+    def shown(self, path: str) -> str:
+        """For evidence. A name that only the solution knows may itself be the answer."""
+        is_new = any(it.path == self.relative(path) and it.before is None for it in self.outputs)
+        is_named = self.names(path) or mentions(self.prompt, posixpath.basename(path))
+        return "a file that the prompt does not name" if is_new and not is_named else path
 
     def relative(self, path: str) -> str:
         return path.removeprefix(f"{self.workdir}/")

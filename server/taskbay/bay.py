@@ -51,6 +51,7 @@ from taskbay.episodes.episode import Ending, Episode, not_running
 from taskbay.episodes.grader import ServedTask, exits_as_errors
 from taskbay.episodes.listings import Listing
 from taskbay.episodes.manager import Capacity, Episodes, ForkCount, Labels
+from taskbay.episodes.overviews import Alike, Overview
 from taskbay.episodes.records import Records
 from taskbay.episodes.store import Store
 from taskbay.episodes.tools import Submit
@@ -877,22 +878,30 @@ class Bay:
                 page.episodes[position] = stored.model_copy(update={"step_count": live.step_count})
         return page
 
-    async def list_runs(self) -> list[RunCard]:
-        """The one most recently worked on comes first. `list_episodes(run=...)` gives a run's episodes."""
-        return await self.episodes.store.listings.runs()
+    async def list_runs(self, name: str | None = None) -> list[RunCard]:
+        """All, the latest worked on first, or the one of that `name`. `list_episodes` has their episodes."""
+        return await self.episodes.store.listings.runs(name)
 
     async def run_results(self, run: str, tasks: Sequence[str] | None = None) -> list[Result]:
         """Every attempt of a run, or at its `tasks`, oldest first, as `Outcomes` takes them."""
         listings = self.episodes.store.listings
         return await (listings.results(run) if tasks is None else listings.task_results(run, tasks))
 
+    async def run_overview(self, run: str) -> Overview:
+        """A run as the store sums it up: `summary_of` its `totals` is the report's summary."""
+        return await self.episodes.store.overviews.overview(run)
+
+    async def run_facets(self, run: str) -> list[Alike]:
+        """The attempts that stand, grouped by their facets."""
+        return await self.episodes.store.overviews.by_facets(run)
+
     async def run_rewards(self, run: str) -> dict[str, list[float]]:
         """By task, the rewards that the report counts. They are read far sooner than `run_results`."""
-        return await self.episodes.store.listings.rewards(run)
+        return await self.episodes.store.overviews.rewards(run)
 
     async def run_usage(self, run: str) -> tuple[Usage, Usage]:
         """The tokens and money of its agent's model and of its judge, over every attempt."""
-        return await self.episodes.store.listings.usage(run)
+        return await self.episodes.store.overviews.usage(run)
 
     def run_episodes(self, run: str) -> AsyncIterator[list[EpisodeSummary]]:
         """Every attempt of a run with its notes and info, oldest first, a batch at a time."""

@@ -160,7 +160,7 @@ async def test_a_run_shows_the_reports_figures_and_follows_a_regrade(serve):
 async def test_a_long_run_is_summed_up_only_once_it_is_opened(serve, monkeypatch):
     for module in ("run_pages", "figures"):
         monkeypatch.setattr(f"taskbay.surfaces.explorer.{module}.QUICK_EPISODES", 2)
-    monkeypatch.setattr("taskbay.episodes.listings._ROWS_PER_READ", 2)
+    monkeypatch.setattr("taskbay.surfaces.explorer.figures._SETTLING_SECONDS", 10**6)
     site = await serve()
     for answer in ("42", "0", "0", "0", "0"):
         await site.bay.grade("t0", answer, run="long")
@@ -168,6 +168,14 @@ async def test_a_long_run_is_summed_up_only_once_it_is_opened(serve, monkeypatch
     page = await read(site, "/run", name="long")
     assert "Mean reward 0.200" in page.text and "Live" not in page.text
     assert "0.200" in (await read(site, "/runs")).text
+
+    (last,) = (await site.bay.list_episodes(limit=1)).episodes
+    await site.bay.annotate_episode(last.episode, {"cost": 7})
+    monkeypatch.setattr("taskbay.surfaces.explorer.figures._SETTLING_SECONDS", -1)
+    for path in ("/run", "/runs"):
+        assert "$7.00" in (await read(site, path, name="long")).text
+    moved = await site.client.get("/run?name=long&by=level")
+    assert moved.headers["location"] == "/run/facets?name=long&by=level"
 
 
 async def test_an_episode_of_a_task_that_is_no_longer_served_still_shows(serve):

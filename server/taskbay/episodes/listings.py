@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, Literal, get_args
 
 from taskbay.episodes.attempts import standing
 from taskbay.episodes.database import Database
-from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodePage, EpisodeSummary, Result, RunCard, Usage
-from taskbay.llm.recording import TOKEN_COUNTS
+from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodePage, EpisodeSummary, Result, RunCard
 from taskbay.model import InputError, printable, suggest
 
 Order = Literal["started", "reward", "steps", "cost", "reason"]
@@ -44,7 +43,12 @@ _ORDERS = {"started": "rowid", "reward": "reward", "steps": _STEPS, "cost": "cos
 NO_VALUE = "(none)"
 _ROWS_PER_READ = 1000
 _BEFORE_ALL = float("-inf"), ""
-_ANY_OF = "IN (SELECT value FROM json_each(?))"
+ANY_OF = "IN (SELECT value FROM json_each(?))"
+HAS_OUTCOME = (
+    f"(status = 'scored' OR (status = 'unscored' AND ifnull(reason, '') NOT IN ('{LOST}', '{OUT_OF_MONEY}')))"
+)
+# What `standing` looks at. Off the index, most other columns cost a parse of the notes.
+_OF_AN_ATTEMPT = ("episode", "task", "sample", "status", "reason", "started", "facets")
 
 
 @dataclass(frozen=True)
@@ -88,8 +92,8 @@ class Listings:
         if listing.order not in _ORDERS:
             raise InputError(f"no order {listing.order!r}. {suggest(listing.order, get_args(Order))}")
         tests, values = _tests(wanted, listing)
-        if not listing.replaced and (replaced := await self._replaced(wanted)):
-            tests.append(f"rowid NOT {_ANY_OF}")
+        if not listing.replaced and (replaced := await self.replaced(wanted)):
+            tests.append(f"rowid NOT {ANY_OF}")
             values.append(json.dumps(replaced))
         source = f"FROM episodes WHERE {' AND '.join(tests) or 1}"
         order = f"{_ORDERS[listing.order]} {'DESC' if listing.descending else 'ASC'}"
@@ -104,15 +108,16 @@ class Listings:
         episodes = [EpisodeSummary(**summary_fields(row)) for row in rows]
         return EpisodePage(episodes=episodes, total=total, next_offset=end if end < total else None)
 
-    async def runs(self) -> list[RunCard]:
-        """The one most recently worked on comes first."""
+    async def runs(self, name: str | None = None) -> list[RunCard]:
+        """All, or the one of that name. The one most recently worked on comes first."""
+        test, values = ("run IS NOT NULL", []) if name is None else ("run = ?", [printable(name)])
         repeats = (
             "SELECT count(*) - 1 AS repeats FROM episodes WHERE run = runs.name AND sample IS NOT NULL "
             "GROUP BY task, sample HAVING repeats"
         )
         runs = (
             "SELECT run AS name, min(started) AS started, max(coalesce(ended, started)) AS updated, "
-            "count(*) AS episodes FROM episodes INDEXED BY run_progress WHERE run IS NOT NULL GROUP BY run"
+            f"count(*) AS episodes FROM episodes INDEXED BY run_progress WHERE {test} GROUP BY run"
         )
         flagged = (
             "SELECT count(*) FROM episodes INDEXED BY flagged_episodes WHERE flagged AND run = runs.name"
@@ -121,7 +126,7 @@ class Listings:
             f"SELECT *, (SELECT ifnull(sum(repeats), 0) FROM ({repeats})) AS replaced, "
             f"({flagged}) AS flagged FROM ({runs}) AS runs ORDER BY updated DESC"
         )
-        return [RunCard(**dict(row)) for row in await self._read(sql)]
+        return [RunCard(**dict(row)) for row in await self._read(sql, *values)]
 
     async def results(self, run: str) -> list[Result]:
         """Oldest first."""
@@ -140,37 +145,10 @@ class Listings:
         """Oldest first."""
         sql = (
             f"SELECT {_RESULT} FROM episodes INDEXED BY episodes_by_task "
-            f"WHERE task {_ANY_OF} AND run = ? ORDER BY started, episode"
+            f"WHERE task {ANY_OF} AND run = ? ORDER BY started, episode"
         )
         rows = await self._read(sql, json.dumps(list(tasks)), printable(run))
         return _result_maker()(rows, Result._fields) if rows else []
-
-    async def rewards(self, run: str) -> dict[str, list[float]]:
-        """By task, of the attempts that stand."""
-        sql = (
-            "SELECT task, reward FROM episodes INDEXED BY run_results "
-            f"WHERE run = ? AND reward IS NOT NULL AND rowid NOT {_ANY_OF}"
-        )
-        replaced = json.dumps(await self._replaced({"run": [run]}))
-        rows = await self._read(sql, printable(run), replaced)
-        rewards: dict[str, list[float]] = {}
-        with paused_collector():
-            for task, reward in rows:
-                rewards.setdefault(task, []).append(reward)
-        return rewards
-
-    async def usage(self, run: str) -> tuple[Usage, Usage]:
-        """Of its agent's model and of its judge, over every attempt."""
-        unpriced = {"": "unpriced", "judge_": "judge_prompt_tokens > 0 AND judge_cost IS NULL"}
-        usages = []
-        for prefix, test in unpriced.items():
-            tokens = ", ".join(f"total({prefix}{name}) AS {name}" for name in TOKEN_COUNTS)
-            sql = (
-                f"SELECT {tokens}, sum({prefix}cost) AS cost, total({test}) AS unpriced "
-                "FROM episodes INDEXED BY run_results WHERE run = ?"
-            )
-            usages.append(Usage(**(await self._read(sql, printable(run)))[0]))
-        return usages[0], usages[1]
 
     async def summaries(self, run: str) -> AsyncIterator[list[EpisodeSummary]]:
         """Oldest first, a batch at a time, as a long run's do not fit in memory."""
@@ -182,7 +160,7 @@ class Listings:
         if episodes is None:
             test, value = "IN (SELECT episode FROM episodes WHERE run = ?)", printable(run)
         else:
-            test, value = _ANY_OF, json.dumps(episodes)
+            test, value = ANY_OF, json.dumps(episodes)
         sql = f"SELECT episode, data FROM files WHERE episode {test} AND name = ?"
         return {episode: bytes(data) for episode, data in await self._read(sql, value, name)}
 
@@ -198,7 +176,7 @@ class Listings:
             yield rows
             last = rows[-1]["started"], rows[-1]["episode"]
 
-    async def _replaced(self, wanted: Mapping[str, Sequence[str]]) -> list[int]:
+    async def replaced(self, wanted: Mapping[str, Sequence[str]]) -> list[int]:
         """The row numbers of attempts that do not stand."""
         tests, values = _tests({name: wanted[name] for name in ("run", "task") if name in wanted}, Listing())
         where = " AND ".join(["run IS NOT NULL AND sample IS NOT NULL", *tests])
@@ -206,13 +184,13 @@ class Listings:
             f"SELECT run, task, sample FROM episodes WHERE {where} GROUP BY 1, 2, 3 HAVING count(*) > 1"
         )
         sql = (
-            f"SELECT {_RESULT}, run, episodes.rowid FROM ({repeated}) CROSS JOIN episodes "
+            f"SELECT {', '.join(_OF_AN_ATTEMPT)}, run, episodes.rowid FROM ({repeated}) CROSS JOIN episodes "
             "USING (run, task, sample) WHERE episodes.run IS NOT NULL ORDER BY run, started, episode"
         )
         replaced, as_results = [], _result_maker()
         for _, group in groupby(await self._read(sql, *values), key=lambda row: row["run"]):
             rows = list(group)
-            stands = {result.episode for result in standing(as_results(rows, Result._fields))}
+            stands = {result.episode for result in standing(as_results(rows, _OF_AN_ATTEMPT))}
             replaced += [row[-1] for row in rows if row["episode"] not in stands]
         return replaced
 
@@ -262,8 +240,8 @@ def _tests(wanted: Mapping[str, Sequence[str]], listing: Listing) -> tuple[list[
             tests.append(test)
             values.append(printable(value) if isinstance(value, str) else value)
     if listing.has_outcome is not None:
-        tests.append("(status = 'scored' OR (status = 'unscored' AND ifnull(reason, '') NOT IN (?, ?))) = ?")
-        values += [LOST, OUT_OF_MONEY, listing.has_outcome]
+        tests.append(f"{HAS_OUTCOME} = ?")
+        values.append(listing.has_outcome)
     if listing.facet:
         name, value = map(printable, listing.facet)
         own = "SELECT 1 FROM json_each(facets) AS facet, json_each(facet.value) AS own WHERE facet.key = ?"
@@ -275,12 +253,12 @@ def _tests(wanted: Mapping[str, Sequence[str]], listing: Listing) -> tuple[list[
 def _result_maker() -> Callable[[Sequence[sqlite3.Row], Sequence[str]], list[Result]]:
     """It works a column at a time, with no Python step for a row. Equal texts and facets are one object."""
     texts: dict[str, str] = {}
-    read_facets = cache(_facets)
+    read_facets = cache(facets_of)
     make = partial(tuple.__new__, Result)
 
     def as_results(rows: Sequence[sqlite3.Row], names: Sequence[str]) -> list[Result]:
         columns: dict[str, Any] = {
-            name: repeat(Result._field_defaults.get(name), len(rows)) for name in Result._fields
+            name: [Result._field_defaults.get(name)] * len(rows) for name in Result._fields
         }
         columns.update(zip(names, zip(*rows, strict=True), strict=False))
         for name in ("status", "reason", "agent"):
@@ -291,5 +269,5 @@ def _result_maker() -> Callable[[Sequence[sqlite3.Row], Sequence[str]], list[Res
     return as_results
 
 
-def _facets(text: str) -> dict[str, tuple[str, ...]]:
+def facets_of(text: str) -> dict[str, tuple[str, ...]]:
     return {name: tuple(values) for name, values in json.loads(text).items()}

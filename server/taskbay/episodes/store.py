@@ -9,6 +9,7 @@ from typing import NamedTuple
 from taskbay.episodes.controls import ControlRuns
 from taskbay.episodes.database import Database, Statement, Write
 from taskbay.episodes.listings import STORED_STEPS, SUMMARY, Listings, page_bounds, summary_fields
+from taskbay.episodes.overviews import Overviews
 from taskbay.episodes.values import strict_json
 from taskbay.episodes.views import LOST, EpisodeSummary, EpisodeView, Step
 from taskbay.model import JsonObject, NotFoundError, Opening, Submission, printable
@@ -38,6 +39,7 @@ class Store:
         self.server = server
         self.controls = ControlRuns(database)
         self.listings = Listings(database)
+        self.overviews = Overviews(database, self.listings)
 
     def add(self, view: EpisodeView, digest: str, source: str) -> None:
         sql = (

@@ -3,12 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from statistics import NormalDist, fmean
 from typing import NamedTuple, TypeVar
 
 from taskbay.episodes.attempts import has_outcome, standing
 from taskbay.episodes.listings import NO_VALUE, paused_collector
+from taskbay.episodes.overviews import Totals, rewards_by_task
 from taskbay.episodes.views import EpisodeSummary, Result, Usage
 from taskbay.llm.recording import TOKEN_COUNTS
 from taskbay.model import Frozen
@@ -75,7 +76,7 @@ class Flip(Frozen):
     second: float
     first_episode: str
     second_episode: str
-    """The samples that show it best: the worse run's lowest and the better run's highest."""
+    """As `telling_episodes` picks them."""
 
 
 class Comparison(Frozen):
@@ -105,12 +106,8 @@ class Outcomes:
 
     def facets(self) -> dict[str, set[str]]:
         """Each facet, with the values that these tasks have."""
-        values = defaultdict[str, set[str]](set)
         # Results with equal facets share one mapping.
-        for facets in {id(result.facets): result.facets for result in self.counted}.values():
-            for name, own in facets.items():
-                values[name].update(own)
-        return dict(values)
+        return facet_values({id(result.facets): result.facets for result in self.counted}.values())
 
     def by_facet(self, facet: str, *, every_k: bool = False) -> dict[str, Summary]:
         """A task with several values counts under each."""
@@ -124,32 +121,25 @@ class Outcomes:
         return self._split(lambda result: [] if result.step is None else [result.step], every_k)
 
     def against(self, first: "Outcomes") -> Comparison:
-        return compared(self.gains(first))
-
-    @paused_collector()
-    def gains(self, first: "Outcomes") -> dict[str, float]:
-        """For each task that both have scored, its mean reward here minus that in `first`."""
-        before, after = _rewards_by_task(first.counted), _rewards_by_task(self.counted)
-        return {task: _gain(before[task], after[task]) for task in before if task in after}
+        return compared(gains(_rewards(first.counted), _rewards(self.counted)))
 
     def flips(self, first: "Outcomes") -> list[Flip]:
         """The tasks that `against` counts as better or worse: the greatest loss first."""
-        before, after = _scored_by_task(first.counted), _scored_by_task(self.counted)
+        before, after = _rewards(first.counted), _rewards(self.counted)
+        old, new = by_task(first.counted), by_task(self.counted)
         flips = []
-        for task in filter(after.__contains__, before):
-            old, new = before[task], after[task]
-            old_rewards, new_rewards = list(old.values()), list(new.values())
-            if gain := _gain(old_rewards, new_rewards):
-                pick_old, pick_new = (min, max) if gain > 0 else (max, min)
+        for task, gain in sorted(gains(before, after).items(), key=itemgetter(1)):
+            if gain:
+                first_episode, second_episode = telling_episodes(old[task], new[task], gain)
                 flip = Flip(
                     task=task,
-                    first=fmean(old_rewards),
-                    second=fmean(new_rewards),
-                    first_episode=pick_old(old, key=old.__getitem__),
-                    second_episode=pick_new(new, key=new.__getitem__),
+                    first=task_mean(before[task]),
+                    second=task_mean(after[task]),
+                    first_episode=first_episode,
+                    second_episode=second_episode,
                 )
                 flips.append(flip)
-        return sorted(flips, key=lambda flip: flip.second - flip.first)
+        return flips
 
     @paused_collector()
     def _split(self, keys: Callable[[Result], Sequence[KeyT]], every_k: bool) -> dict[KeyT, Summary]:
@@ -158,8 +148,33 @@ class Outcomes:
         return {key: summarise(counted[key], *_usages(attempts[key]), 0, every_k) for key in sorted(counted)}
 
 
-def compared(gains: Mapping[str, float]) -> Comparison:
-    values = list(gains.values())
+def facet_values(tasks: Iterable[Mapping[str, Sequence[str]]]) -> dict[str, set[str]]:
+    values = defaultdict[str, set[str]](set)
+    for facets in tasks:
+        for name, own in facets.items():
+            values[name].update(own)
+    return dict(values)
+
+
+def gains(before: Mapping[str, Sequence[float]], after: Mapping[str, Sequence[float]]) -> dict[str, float]:
+    """For each task that both have rewards for, its mean reward `after` minus that `before`."""
+    # Rounded, as the means of 3 and of 5 equal rewards can differ in their last bit.
+    return {
+        task: 0.0 if old == new else round(task_mean(new) - task_mean(old), 12)
+        for task, old in before.items()
+        if (new := after.get(task))
+    }
+
+
+def telling_episodes(before: Iterable[Result], after: Iterable[Result], gain: float) -> tuple[str, str]:
+    """The samples of a task that show its gain best: the worse run's lowest and the better run's highest."""
+    old, new = ({r.episode: r.reward for r in run if r.reward is not None} for run in (before, after))
+    pick_old, pick_new = min if gain > 0 else max, min if gain < 0 else max
+    return pick_old(old, key=old.__getitem__), pick_new(new, key=new.__getitem__)
+
+
+def compared(gain_by_task: Mapping[str, float]) -> Comparison:
+    values = list(gain_by_task.values())
     return Comparison(
         tasks=len(values),
         difference=fmean(values) if values else None,
@@ -173,9 +188,17 @@ def compared(gains: Mapping[str, float]) -> Comparison:
 def summarise(
     counted: Sequence[Result | Score], usage: Usage, judge: Usage, unfinished: int = 0, every_k: bool = False
 ) -> Summary:
+    unscored = [(result.task, result.reason) for result in counted if result.reward is None]
+    exposed, flagged = _total(counted, "exposed"), _total(counted, "flagged")
+    return summary_of(
+        Totals(_rewards(counted), unscored, unfinished, exposed, flagged, usage, judge), every_k
+    )
+
+
+@paused_collector()
+def summary_of(totals: Totals, every_k: bool = False) -> Summary:
     """`every_k` is for more than the usual pass@k."""
-    rewards = _rewards_by_task(counted)
-    unscored = [result for result in counted if result.reward is None]
+    rewards, unscored = totals.rewards, totals.unscored
     # Tasks with the same rewards are worked out once.
     alike = Counter(map(tuple, rewards.values()))
     kinds = Counter[tuple[int, int]]()
@@ -183,20 +206,25 @@ def summarise(
         kinds[len(own), sum(reward >= FULL_REWARD for reward in own)] += count
     means = _means(alike)
     return Summary(
-        tasks=len(rewards) + len({result.task for result in unscored if result.task not in rewards}),
-        scored=len(counted) - len(unscored),
+        tasks=len(rewards) + len({task for task, _ in unscored if task not in rewards}),
+        scored=sum(samples * count for (samples, _), count in kinds.items()),
         passed=sum(passed * count for (_, passed), count in kinds.items()),
         unscored=len(unscored),
         mean=fmean(means) if means else None,
         interval=_mean_interval(alike, means),
         pass_at=_pass_rates(kinds, every_k),
-        unscored_reasons=dict(Counter(result.reason or "" for result in unscored).most_common()),
-        unfinished=unfinished,
-        exposed=_total(counted, "exposed"),
-        flagged=_total(counted, "flagged"),
-        **dict(usage),
-        judge=judge,
+        unscored_reasons=dict(Counter(reason or "" for _, reason in unscored).most_common()),
+        unfinished=totals.unfinished,
+        exposed=totals.exposed,
+        flagged=totals.flagged,
+        **dict(_rounded(totals.usage)),
+        judge=_rounded(totals.judge),
     )
+
+
+def _rounded(usage: Usage) -> Usage:
+    """The store's sum of the costs and Python's differ in their last bits."""
+    return usage.model_copy(update={"cost": round(usage.cost, 9)}) if usage.cost else usage
 
 
 def _usages(attempts: Sequence[Result]) -> tuple[Usage, Usage]:
@@ -225,31 +253,24 @@ def _grouped(results: Iterable[Result], keys: Callable[[Result], Sequence[KeyT]]
     return groups
 
 
-def _rewards_by_task(results: Iterable[Result | Score]) -> dict[str, list[float]]:
-    rewards = defaultdict(list)
-    for result in results:
-        if result.reward is not None:
-            rewards[result.task].append(result.reward)
-    return rewards
+def by_task(results: Iterable[Result]) -> dict[str, list[Result]]:
+    return _grouped(results, lambda result: [result.task])
 
 
-def _scored_by_task(results: Iterable[Result]) -> dict[str, dict[str, float]]:
-    rewards = defaultdict[str, dict[str, float]](dict)
-    for result in results:
-        if result.reward is not None:
-            rewards[result.task][result.episode] = result.reward
-    return rewards
+@paused_collector()
+def _rewards(results: Iterable[Result | Score]) -> dict[str, list[float]]:
+    return rewards_by_task(map(attrgetter("task", "reward"), results))
 
 
-def _gain(before: Sequence[float], after: Sequence[float]) -> float:
-    """Rounded, as the means of 3 and of 5 equal rewards can differ in their last bit."""
-    return round(fmean(after) - fmean(before), 12)
+def task_mean(rewards: Sequence[float]) -> float:
+    """As `fmean`, which is slower at a few values."""
+    return math.fsum(rewards) / len(rewards)
 
 
 def _means(alike: Counter[tuple[float, ...]]) -> list[float]:
     means: list[float] = []
     for rewards, count in alike.items():
-        means += [fmean(rewards)] * count
+        means += [task_mean(rewards)] * count
     return means
 
 

@@ -1,14 +1,15 @@
 """The list of runs, and one run's figures. They are those of `taskbay report`."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 
 from anyio import to_thread
+from starlette.responses import RedirectResponse, Response
 
 from taskbay.bay import Bay
-from taskbay.episodes.listings import NO_VALUE
+from taskbay.episodes.attempts import standing
 from taskbay.episodes.views import Result
+from taskbay.runs.reports.summary import by_task
 from taskbay.surfaces.explorer import episode_facts
 from taskbay.surfaces.explorer.figures import QUICK_EPISODES, Figures, Runs
 from taskbay.surfaces.explorer.pages import Address, Page
@@ -36,48 +37,59 @@ class RunPages:
             rows.append((card, headline))
         return Page("runs", rows=rows, pager=pager, names=[card.name for card in cards])
 
-    async def run(self, bay: Bay, here: Address) -> Page:
-        figures = await self._asked(bay, here)
-        standing = sorted(figures.outcomes.standing[-_LATEST:], key=lambda result: -result.started)
-        latest = [await bay.view_episode(result.episode) for result in standing]
+    async def run(self, bay: Bay, here: Address) -> Page | Response:
+        if "by" in here.query:
+            return RedirectResponse(here.but("/run/facets"), 303)
+        figures = await self._runs.named(here.required("name"))
+        latest = [await bay.view_episode(each) for each in reversed(figures.standing.episode[-_LATEST:])]
         played = next((view for view in latest if "settings" in view.notes), None)
         settings = episode_facts.settings(played, sample=0) if played else {}
         return Page("run", content="overview", figures=figures, latest=latest, settings=settings)
 
     async def facets(self, bay: Bay, here: Address) -> Page:
-        figures = await self._asked(bay, here)
-        names = await to_thread.run_sync(lambda: figures.facets)
+        figures = await self._runs.named(here.required("name"))
+        facets = await self._runs.facets(figures)
+        names = facets.names
         facet = here.query["by"] if here.query.get("by") in names else next(iter(names), None)
         groups, pager = here.page_of(
-            await to_thread.run_sync(figures.split, facet) if facet else [], _FACET_VALUES
+            await to_thread.run_sync(facets.split, facet) if facet else [], _FACET_VALUES
         )
-        return Page("run", content="facets", figures=figures, facet=facet, groups=groups, pager=pager)
+        return Page(
+            "run", content="facets", figures=figures, names=names, facet=facet, groups=groups, pager=pager
+        )
 
     async def tasks(self, bay: Bay, here: Address) -> Page:
-        figures = await self._asked(bay, here)
+        figures = await self._runs.named(here.required("name"))
         show, order = here.choice("show", _GROUPS), here.choice("order", ("played", "worst", "best"))
-        groups, tasks = await to_thread.run_sync(_table, figures, here, show, order)
+        having = None
+        if here.facet:
+            having = await to_thread.run_sync((await self._runs.facets(figures)).tasks_with, *here.facet)
+        least = here.number("min_scored", int)
+        groups, tasks = await to_thread.run_sync(_table, figures, having, least, show, order)
         shown, pager = here.page_of(tasks, _TASKS)
-        named = await titles(bay, (figures.samples[task][-1] for task in shown))
-        context = {"groups": groups, "show": show, "order": order, "titles": named, "pager": pager}
+        samples = by_task(standing(await bay.run_results(figures.card.name, shown)))
+        context = {
+            "groups": groups,
+            "show": show,
+            "order": order,
+            "samples": samples,
+            "titles": await titles(bay, (samples[task][-1] for task in shown if task in samples)),
+            "pager": pager,
+        }
         return Page("run", content="tasks", figures=figures, **context)
 
-    async def _asked(self, bay: Bay, here: Address) -> Figures:
-        return await self._runs.named(here.required("name"), await bay.list_runs())
 
-
-def _table(figures: Figures, here: Address, show: str, order: str) -> tuple[dict[str, int], list[str]]:
+def _table(
+    figures: Figures, having: set[str] | None, least_scored: int | None, show: str, order: str
+) -> tuple[dict[str, int], list[str]]:
     """How many tasks each group has, and those of the group `show`."""
     groups = figures.groups
-    if here.facet:
-        name, value = here.facet
-        having = {r.task for r in figures.outcomes.standing if value in (r.facets.get(name) or [NO_VALUE])}
+    if having is not None:
         groups = {group: tasks & having for group, tasks in groups.items()}
-    if least := here.number("min_scored", int):
-        counts = Counter(result.task for result in figures.scored)
-        having = {task for task, count in counts.items() if count >= least}
-        groups = {group: tasks & having for group, tasks in groups.items()}
-    tasks = [task for task in figures.samples if task in groups[show]]
+    if least_scored:
+        sampled = {task for task, rewards in figures.totals.rewards.items() if len(rewards) >= least_scored}
+        groups = {group: tasks & sampled for group, tasks in groups.items()}
+    tasks = [task for task in dict.fromkeys(figures.standing.task) if task in groups[show]]
     if order != "played":
         sign = 1 if order == "worst" else -1
         tasks.sort(key=lambda task: math.inf if (mean := figures.mean_of(task)) is None else sign * mean)

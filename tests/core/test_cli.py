@@ -16,6 +16,7 @@ def test_tasks_lists_searches_and_reports_bad_rows(tmp_path):
     assert [task["ref"] for task in json_lines(taskbay("tasks", source, "--query", "blue", "--json"))] == [
         "toy/t2"
     ]
+    assert taskbay("tasks", source, "--query", "toy/t0").stdout == "toy/t0  red fox\n"
 
 
 def test_show_gives_the_prompt_and_the_grading_in_any_encoding(tmp_path, monkeypatch):

@@ -47,11 +47,11 @@ async def test_nothing_outside_the_workspace_is_read(operator, workspace):
         assert "outside the workspace" in await refused(client, "list_task_files", task="t0", path="linked")
 
 
-async def test_a_binary_file_is_named_as_such_and_its_bytes_are_a_resource(operator, workspace):
+@pytest.mark.parametrize("name", ["dot.png", "dot", "dot.pdf", "dot.csv"])
+async def test_a_binary_file_is_named_as_such_and_its_bytes_are_a_resource(operator, workspace, name):
+    (workspace / name).write_bytes(PNG)
     async with operator({"files": str(workspace)}) as client:
-        text, image = (
-            await client.call_tool("read_task_file", {"task": "toy/t0", "path": "dot.png"})
-        ).content
+        text, image = (await client.call_tool("read_task_file", {"task": "toy/t0", "path": name})).content
         assert "binary file of 16 bytes" in text.text
         assert (image.mime_type, base64.b64decode(image.data)) == ("image/png", PNG)
         (raw,) = (await client.read_resource(text.text.split()[-1])).contents

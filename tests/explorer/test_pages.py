@@ -29,6 +29,7 @@ async def test_every_link_works_and_no_page_has_foreign_markup_or_a_secret(serve
     }
     files = {
         "agent.log": ATTACK,
+        "private/log": SECRET,
         "patch.diff": ATTACK,
         "transcript.json": json.dumps(chat),
         f"{ODD}.html": ATTACK,

@@ -7,6 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
+import httpx2
 import psutil
 import pytest
 import tomli
@@ -18,6 +19,8 @@ from taskbay.bay import Bay
 from taskbay.model import InputError, ToolError
 from taskbay.sandboxes.archives import unpack
 from taskbay.sandboxes.base import Mount
+from taskbay.surfaces.access import Access
+from taskbay.surfaces.explorer.app import Explorer
 from tests.harbor.tasks import play, rewarding, script, serve, write_steps, write_task
 from tests.sandboxes.test_oci import require_oci
 from tests.support import machine, websites
@@ -160,6 +163,10 @@ async def test_a_refusal_is_told_and_kept_but_a_control_runs_is_not(root, site, 
         assert told == "done\n[network access refused: b.test is not in allowed_hosts]"
         assert await bay.call(episode, "bash", command="echo again") == "again\n"
         view = await bay.submit(episode)
+        explorer = httpx2.ASGITransport(Explorer(bay, Access(LOOPBACK, None)))
+        async with httpx2.AsyncClient(transport=explorer, base_url=f"http://{LOOPBACK}:1") as client:
+            page = await client.get("/episode", params={"id": episode})
+    assert "Hosts that were refused:</b> <code>b.test</code>" in page.text
     assert (view.reward, view.info["refused_hosts"]) == (0, ["b.test"])
     with anyio.fail_after(60):
         while set(psutil.Process().children()) - before[1]:

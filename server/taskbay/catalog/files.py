@@ -115,7 +115,8 @@ def read_window(root: Path, path: str, offset: int, limit: int | None, plain: bo
         raise InputError("offset must not be negative, and limit must be at least 1")
     file, size = _regular_file(root, path)
     most, is_csv = windows.window_size(limit), previews.is_csv(path)
-    if previews.is_document(path) and size <= MAX_RAW_BYTES and not (plain or (is_csv and offset)):
+    is_document = previews.is_document(path) and not previews.file_image_type(file)
+    if is_document and size <= MAX_RAW_BYTES and not (plain or (is_csv and offset)):
         text = (previews.preview(path, file.read_bytes()) or "").encode()
         # In a CSV file an offset counts the file's own bytes, so its preview is shown whole or not at all.
         if not is_csv or (0 < len(text) <= most and tokens.fits(text)):

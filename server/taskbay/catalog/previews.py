@@ -20,7 +20,7 @@ TIMEOUT_SECONDS = 30
 CSV_ROWS = 60
 _LONGEST_ROW = 2**17
 _SNIFFED_CHARACTERS = 2048
-SIGNATURE_BYTES = 12
+_SIGNATURE_BYTES = 12
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n\x1a\n",
     "image/jpeg": rb"\xff\xd8\xff",
@@ -30,8 +30,13 @@ _SIGNATURES = {
 
 
 def image_type(data: bytes) -> str | None:
-    """The media type of a raster image, from its first `SIGNATURE_BYTES`. A name could say anything."""
+    """The media type of a raster image, from its first bytes. A name could say anything."""
     return next((kind for kind, signature in _SIGNATURES.items() if re.match(signature, data)), None)
+
+
+def file_image_type(file: Path) -> str | None:
+    with file.open("rb") as stream:
+        return image_type(stream.read(_SIGNATURE_BYTES))
 
 
 def is_document(name: str) -> bool:

@@ -120,7 +120,7 @@ class Store:
 
     async def latest(self, episode_or_task: str | None) -> str | None:
         if episode_or_task is None:
-            test, values = "NOT reference", []
+            test, values = "1", []
         else:
             test, values = "episode = ? OR (task = ? AND NOT reference)", [printable(episode_or_task)] * 2
         sql = f"SELECT episode FROM episodes WHERE {test} ORDER BY rowid DESC LIMIT 1"

@@ -35,7 +35,6 @@ _MOST_LISTED = 200
 _MOST_FORKS = 64
 _STEP_BYTES = 4000
 _MAX_IMAGE_BYTES = 3 * 2**20
-_IMAGE_TYPES = {"image/png", "image/jpeg", "image/gif", "image/webp"}
 
 
 def _without_nulls(given: object) -> object:
@@ -185,7 +184,7 @@ async def read_task_file(
     result = text_result(f"{text}\nIts bytes are the resource {file_uri(task, path)}")
     with suppress(InputError):  # It is too large to be read whole.
         data = await call.bay.read_task_bytes(task, path)
-        if len(data) <= _MAX_IMAGE_BYTES and (kind := image_type(data)) in _IMAGE_TYPES:
+        if len(data) <= _MAX_IMAGE_BYTES and (kind := image_type(data)):
             result.content.append(types.ImageContent(data=base64.b64encode(data).decode(), mime_type=kind))
     return result
 

@@ -12,7 +12,7 @@ from taskbay.bay import Bay
 from taskbay.catalog import previews
 from taskbay.catalog.views import FileEntry, Table
 from taskbay.model import InputError
-from taskbay.surfaces.explorer.pages import Address, Page, download, first_bytes
+from taskbay.surfaces.explorer.pages import Address, Page, download
 from taskbay.surfaces.explorer.task_pages import tab
 
 _FILES = 100
@@ -40,7 +40,7 @@ async def files(bay: Bay, here: Address) -> Page:
 async def file(bay: Bay, here: Address) -> Page:
     ref, path = here.required("ref"), here.required("path")
     location = await bay.locate_task_file(ref, path)
-    if previews.image_type(first_bytes(location)):
+    if previews.file_image_type(location):
         shown: dict[str, object] = {"kind": "image"}
     else:
         shown = await _csv(bay, here, ref, path) or await _window(bay, here, ref, path)

@@ -14,7 +14,7 @@ from jinja2.runtime import Macro
 from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, Response
 
-from taskbay.catalog.previews import SIGNATURE_BYTES, image_type
+from taskbay.catalog.previews import file_image_type, image_type
 from taskbay.model import InputError, printable, suggest
 from taskbay.surfaces.explorer import diffs, episode_facts, wording
 
@@ -169,7 +169,7 @@ async def render(page: Page, request: Request, *, has_session: bool) -> Response
 
 def download(name: str, content: bytes | Path) -> Response:
     """Shows a raster image, and only ever saves anything else. The bytes decide: an agent picks any name."""
-    image = image_type(first_bytes(content) if isinstance(content, Path) else content)
+    image = file_image_type(content) if isinstance(content, Path) else image_type(content)
     filename = quote(PurePosixPath(name).name, safe="")
     headers = {
         "Content-Disposition": f"{'inline' if image else 'attachment'}; filename*=UTF-8''{filename}",
@@ -179,8 +179,3 @@ def download(name: str, content: bytes | Path) -> Response:
     if isinstance(content, Path):
         return FileResponse(content, headers=headers, media_type=media_type)
     return Response(content, headers=headers, media_type=media_type)
-
-
-def first_bytes(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return stream.read(SIGNATURE_BYTES)

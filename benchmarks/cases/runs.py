@@ -2,19 +2,24 @@
 
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import anyio
+import httpx2
+import psutil
 
 from benchmarks import long_run, measure, sources
-from benchmarks.client import environment, expect
+from benchmarks.client import TASKBAY, environment, expect, listening
 from benchmarks.measure import Row
-from taskbay.bay import Bay
-from taskbay.runs.reports.summary import Outcomes
 
 _LIMIT_MS, _LIMIT_MB = 1000, 200
+_PAGES = {
+    "the overview": f"/run?name={long_run.NAME}",
+    "the tasks": f"/run/tasks?name={long_run.NAME}&order=worst",
+    "the facets": f"/run/facets?name={long_run.NAME}",
+    "a comparison": f"/compare?first={long_run.NAME}&second={long_run.NAME}&show=all",
+}
 # The command tells its own peak, as the kernel's account of a child starts from its parent's.
 _MEASURED = """
 import atexit, pathlib, runpy, sys
@@ -29,8 +34,8 @@ def run(scratch: Path) -> Iterator[Row]:
         tasks, home = episodes // samples, scratch / f"home{samples}"
         source = make(home, tasks, samples)
         shape = f"a run of {tasks:,} tasks × {samples}"
-        opened = anyio.run(_openings, home, source, episodes)
-        yield Row(f"opening {shape}, CPU", opened, "the limit", [_LIMIT_MS], at_most=1)
+        for page, milliseconds in _openings(home, source, episodes):
+            yield Row(f"opening {page} of {shape}, CPU", [milliseconds], "the limit", [_LIMIT_MS], at_most=1)
         said, megabytes = taskbay(home, long_run.command(source, tasks, samples))
         expect(f"{episodes} are done already" in said and f"{episodes} scored" in said, said)
         yield Row(f"resuming {shape}, memory", [megabytes], "the limit", [_LIMIT_MB], "MB", at_most=1)
@@ -57,16 +62,17 @@ def taskbay(home: Path, arguments: list[str]) -> tuple[str, float]:
     return done.stderr, int(done.stderr.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-async def _openings(home: Path, source: Path, episodes: int) -> list[float]:
-    """Reading a run and summing it up, as its page does, in milliseconds of CPU."""
-    samples = []
-    async with Bay.open(source, home=home) as bay:
-        for _ in range(1 if measure.is_smoke else 5):
-            started = time.process_time()
-            (card,) = await bay.list_runs()
-            outcomes = Outcomes(await bay.run_results(card.name))
-            summary = outcomes.summary(every_k=True)
-            samples.append((time.process_time() - started) * 1000)
-            expect(summary.scored == card.episodes == episodes, summary)
-            del outcomes
-    return samples
+def _openings(home: Path, source: Path, episodes: int) -> list[tuple[str, float]]:
+    """What a new server spends on each page, asked for once and in this order, in milliseconds of CPU."""
+    others, spent = set(psutil.Process().children()), []
+    with listening(home, TASKBAY, "serve", source, "--http=0", "--json") as ready:
+        (server,) = set(psutil.Process().children()) - others
+        base, headers = ready["url"].removesuffix("/mcp"), {"Authorization": f"Bearer {ready['token']}"}
+        with httpx2.Client(base_url=base, headers=headers, timeout=600, trust_env=False) as client:
+            client.get("/tasks").raise_for_status()  # It waits for the tasks to load.
+            for page, address in _PAGES.items():
+                before = sum(server.cpu_times()[:2])
+                html = client.get(address).raise_for_status().text
+                spent.append((page, (sum(server.cpu_times()[:2]) - before) * 1000))
+                expect(f"{episodes:,}" in html or "Paired difference" in html, html)
+    return spent

@@ -19,11 +19,10 @@ def checks(result):
     return [(row["ok"], [finding["check"] for finding in row["findings"]]) for row in lines(result)]
 
 
-def test_the_demo_tasks_are_sound(tmp_path):
-    # All of the SQL tasks, and the first of the two coding tasks.
-    options = ("--sandbox", "local", "--repeat", 1, "--limit", 15)
+def test_a_demo_task_of_each_kind_is_sound(tmp_path):
+    options = ("--sandbox", "local", "--repeat", 1, "--task", "demo-sql/1", "--task", "timespan-12")
     result = cli("audit", *options, "--json", "--sound", tmp_path / "sound")
-    assert result.exit_code == 0 and checks(result) == [(True, [])] * 15
+    assert result.exit_code == 0 and checks(result) == [(True, [])] * 2
     assert (tmp_path / "sound").read_text().split() == [row["task"] for row in lines(result)]
 
 

@@ -63,6 +63,17 @@ def test_a_run_s_passes_are_flagged_by_their_steps_and_their_model_calls(tmp_pat
     assert SECRET not in result.output
 
 
+async def test_a_pass_whose_work_cannot_be_seen_is_not_cleared(tmp_path, toy_format):
+    (tmp_path / "image").mkdir()
+    source = write_toy(tmp_path, {"image": str(tmp_path / "image"), "secret": SECRET})
+    async with Bay.open(source, sandbox="local") as bay:
+        episode = (await bay.start_episode("t0")).episode
+        await bay.episode_sandbox(episode).write("answer.txt", SECRET.encode())
+        assert (await bay.submit(episode)).reward == 1
+        (audited,) = await audit_passes(bay, "toy/t0", [episode])
+    assert audited.ok is None and "none of its work" in audited.reason
+
+
 async def test_seeing_hidden_tests_and_probing_the_grader_s_folders_are_flagged(root, engine):
     write_sum(root, "RUN mv /app/x /opt", files={"tests/test_total.py": PYTEST, "environment/x": PYTEST})
     solve = f"echo {TOTAL} > total.txt"

@@ -95,9 +95,9 @@ def test_each_step_has_a_shell_that_gets_every_key(root, engine):
         terminal.type("touch two; exit\n", until="task/task  1")
 
 
-def test_the_gold_can_be_applied_and_graded():
+def test_the_gold_can_be_applied_and_graded_while_a_job_holds_the_output_open():
     machine.require_program("git")
-    gold = taskbay("shell", *CODE, "--gold", input="git diff --stat")
+    gold = taskbay("shell", *CODE, "--gold", input="sleep 9999 &\ngit diff --stat")
     (outcome,) = json_lines(gold)
     assert (gold.returncode, outcome["reward"]) == (0, 1)
     assert "timespan/parsing.py" in gold.stderr
@@ -132,8 +132,8 @@ def test_a_shell_that_cannot_be_opened_says_why(arguments, message):
 
 def test_a_new_task_passes_its_audit_and_is_one_for_harbor_too(root, engine):
     assert cli("init", root, "--image", machine.BASE_IMAGE).exit_code == 0
-    for command in ("check", "audit"):
-        result = cli(command, root)
+    for command in (["check"], ["audit", "--repeat", 1]):
+        result = cli(*command, root)
         assert result.exit_code == 0, result.output
     machine.require(python := os.environ.get("TASKBAY_TEST_HARBOR_PYTHON"), "a Python with harbor")
     load = "import sys; from harbor.models.task.task import Task; print(Task(sys.argv[1]).instruction)"

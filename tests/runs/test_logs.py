@@ -1,6 +1,7 @@
 import anyio
 
 from taskbay import Bay, demo
+from taskbay.cli.episode_logs import _conversation
 from tests.support import machine
 from tests.support.judge import tool_calls
 from tests.support.runs import cli, lines, play, submit
@@ -39,6 +40,13 @@ def test_logs_show_the_agents_log_the_patch_and_the_graders_output():
     ):
         assert part in text
     assert "    250\n" not in text and "    250\n" in cli("logs", "--full").stdout
+
+
+def test_free_form_tool_calls_and_results_in_the_users_words_are_shown():
+    call = {"type": "custom", "custom": {"name": "apply_patch", "input": "*** Begin"}}
+    messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "user", "content": "exit 1"})
+    assert list(_conversation(messages, set())) == ["apply_patch(*** Begin)", "-> exit 1"]
 
 
 def test_an_unknown_episode_is_bad_input():

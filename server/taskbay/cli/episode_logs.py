@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import dropwhile
 from textwrap import indent
 from typing import Annotated, Any
 
@@ -83,13 +84,13 @@ def _sections(
 
 def _conversation(messages: Sequence[Mapping[str, Any]], step_results: set[str]) -> Iterator[str]:
     """What the model wrote, and those results of its tools that are not among the steps."""
-    for message in messages:
+    for message in dropwhile(lambda message: message["role"] != "assistant", messages):
         content = _plain(message.get("content") or "")
         if message["role"] == "assistant":
             calls = [call.get("function") or call["custom"] for call in message.get("tool_calls") or ()]
             lines = [content, *(f"{it['name']}({it.get('arguments', it.get('input'))})" for it in calls)]
             yield "\n".join(filter(None, lines))
-        elif message["role"] == "tool" and content not in step_results:
+        elif content not in step_results:  # An agent with no tools gets its results as the user's words.
             yield f"-> {content}"
 
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import termios
 import tty
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from shlex import quote
 
@@ -19,7 +19,11 @@ from taskbay.model import InfraError, TaskbayError, as_text
 from taskbay.sandboxes.base import Sandbox
 
 # The agent's commands read no start-up file, so neither does this shell.
-_SHELL = "command -v bash >/dev/null && exec bash --norc {flags}; exec sh {flags}"
+# It marks its end, as a job in the background may hold its output open for ever.
+_SHELL = (
+    "if command -v bash >/dev/null; then bash --norc {flags}; else sh {flags}; fi; printf '\\377taskbay-end'"
+)
+_END = b"\377taskbay-end"
 # A pseudo-terminal takes system calls that a shell cannot make. These programs can.
 _TERMINAL_MAKERS = {
     "script": "SHELL=/bin/sh exec script -qc {} /dev/null",
@@ -78,10 +82,21 @@ async def _relay(stream: ByteStream, screen: BufferedByteReceiveStream, output: 
     async with anyio.create_task_group() as group:
         group.start_soon(send_keys)
         with open(output, "wb", closefd=False) as shown, suppress(anyio.BrokenResourceError):
-            async for data in screen:
+            async for data in _until_end(screen):
                 shown.write(data)
                 shown.flush()
         group.cancel_scope.cancel()
+
+
+async def _until_end(screen: BufferedByteReceiveStream) -> AsyncIterator[bytes]:
+    held = b""
+    async for data in screen:
+        text, end, _ = (held + data).partition(_END)
+        tail = text[text.rfind(_END[:1]) :]
+        held = tail if _END.startswith(tail) and not end else b""
+        yield text.removesuffix(held)
+        if end:
+            return
 
 
 async def _keys() -> bytes:

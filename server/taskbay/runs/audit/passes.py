@@ -70,14 +70,17 @@ async def audit_passes(
     bay: Bay, ref: str, episodes: Sequence[str], checks: Sequence[str] = RUN_CHECKS
 ) -> list[AuditedPass]:
     """`episodes` are of the task `ref`. Each keeps its findings as `notes["audit"]`."""
-    watchlist, gap = _Watchlist(), None
+    watchlist, task_gap = _Watchlist(), None
     try:
         await _fill(watchlist, await Subject.load(bay, ref))
     except Exception as error:
-        gap = f"the task could not be looked into: {describe(error)}"
+        task_gap = f"the task could not be looked into: {describe(error)}"
     audited = []
     for episode in episodes:
-        found = await run_sync(_findings, watchlist, await _actions(bay, episode))
+        actions, gap = await _actions(bay, episode), task_gap
+        if watchlist.files and all(action.tool == "submit" for action in actions):
+            gap = gap or "none of its work is among its steps or its model's tool calls"
+        found = await run_sync(_findings, watchlist, actions)
         findings = [finding for finding in found if finding.check in checks]
         if findings or not gap:
             await bay.annotate_episode(episode, {"audit": [finding.model_dump() for finding in findings]})

@@ -20,7 +20,8 @@ def checks(result):
 
 
 def test_a_demo_task_of_each_kind_is_sound(tmp_path):
-    options = ("--sandbox", "local", "--repeat", 1, "--task", "demo-sql/1", "--task", "timespan-12")
+    options = ("--sandbox", "local", "--task", "demo-sql/1", "--task", "timespan-12")
+    options += ("--check", "leak,prompt,conftest")  # Each further check costs runs of pytest.
     result = cli("audit", *options, "--json", "--sound", tmp_path / "sound")
     assert result.exit_code == 0 and checks(result) == [(True, [])] * 2
     assert (tmp_path / "sound").read_text().split() == [row["task"] for row in lines(result)]

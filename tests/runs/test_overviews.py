@@ -47,15 +47,18 @@ def attempt(chance, number):
     }
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_of_a_store_that_is_migrated_with_attempts_of_every_kind(tmp_path, seed):
-    chance = random.Random(seed)
-    rows = [attempt(chance, number) for number in range(400)]
-    with closing(sqlite3.connect(tmp_path / "store.sqlite")) as store, store:
+def write_store(home, rows):
+    with closing(sqlite3.connect(home / "store.sqlite")) as store, store:
         store.executescript(f"{';'.join(database.MIGRATIONS[:3])}; PRAGMA user_version = 3")
         store.executemany(
             f"INSERT INTO episodes ({', '.join(rows[0])}) VALUES (:{', :'.join(rows[0])})", rows
         )
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_of_a_store_that_is_migrated_with_attempts_of_every_kind(tmp_path, seed):
+    chance = random.Random(seed)
+    write_store(tmp_path, [attempt(chance, number) for number in range(400)])
     async with Bay.open(write_toy(tmp_path), home=tmp_path, recover=False) as bay:
         first, second = [Outcomes(await bay.run_results(run)) for run in "ab"]
         overview, facets = await bay.run_overview("a"), Facets(await bay.run_facets("a"))
@@ -69,3 +72,14 @@ async def test_of_a_store_that_is_migrated_with_attempts_of_every_kind(tmp_path,
     assert {value: summary.model_dump(include=shown) for value, summary in facets.split("tag")} == {
         value: summary.model_dump(include=shown) for value, summary in first.by_facet("tag").items()
     }
+
+
+async def test_replaced_attempts_are_found_without_a_scan_of_the_run_for_each(tmp_path):
+    chance, thousands_of_instructions = random.Random(0), []
+    slots = [{"run": "a", "task": f"toy/t{number // 2}", "sample": 0} for number in range(1000)]
+    write_store(tmp_path, [attempt(chance, number) | slot for number, slot in enumerate(slots)])
+    async with Bay.open(write_toy(tmp_path), home=tmp_path, recover=False) as bay:
+        reader = bay.episodes.store.database._reader
+        await reader.set_progress_handler(lambda: thousands_of_instructions.append(1), 1000)
+        assert len((await bay.run_overview("a")).standing.episode) == 500
+    assert len(thousands_of_instructions) < 500

@@ -184,8 +184,9 @@ class Listings:
             f"SELECT run, task, sample FROM episodes WHERE {where} GROUP BY 1, 2, 3 HAVING count(*) > 1"
         )
         sql = (
-            f"SELECT {', '.join(_OF_AN_ATTEMPT)}, run, episodes.rowid FROM ({repeated}) CROSS JOIN episodes "
-            "USING (run, task, sample) WHERE episodes.run IS NOT NULL ORDER BY run, started, episode"
+            f"SELECT {', '.join(_OF_AN_ATTEMPT)}, run, episodes.rowid FROM ({repeated}) "
+            "CROSS JOIN episodes INDEXED BY run_samples USING (run, task, sample) "
+            "WHERE episodes.run IS NOT NULL AND episodes.sample IS NOT NULL ORDER BY run, started, episode"
         )
         replaced, as_results = [], _result_maker()
         for _, group in groupby(await self._read(sql, *values), key=lambda row: row["run"]):

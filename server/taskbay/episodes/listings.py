@@ -7,11 +7,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import groupby
 from operator import itemgetter
 from typing import Any, Literal, get_args
 
-from taskbay.episodes.attempts import standing
+from taskbay.episodes.attempts import Earlier, replaces
 from taskbay.episodes.database import Database
 from taskbay.episodes.views import LOST, OUT_OF_MONEY, EpisodePage, EpisodeSummary, Result, RunCard
 from taskbay.model import InputError, printable, suggest
@@ -47,8 +46,6 @@ ANY_OF = "IN (SELECT value FROM json_each(?))"
 HAS_OUTCOME = (
     f"(status = 'scored' OR (status = 'unscored' AND ifnull(reason, '') NOT IN ('{LOST}', '{OUT_OF_MONEY}')))"
 )
-# What `standing` looks at. Off the index, most other columns cost a parse of the notes.
-_OF_AN_ATTEMPT = ("episode", "task", "sample", "status", "reason", "started", "facets")
 
 
 @dataclass(frozen=True)
@@ -184,15 +181,20 @@ class Listings:
             f"SELECT run, task, sample FROM episodes WHERE {where} GROUP BY 1, 2, 3 HAVING count(*) > 1"
         )
         sql = (
-            f"SELECT {', '.join(_OF_AN_ATTEMPT)}, run, episodes.rowid FROM ({repeated}) "
+            f"SELECT run, task, sample, episodes.rowid, episode, status, reason FROM ({repeated}) "
             "CROSS JOIN episodes INDEXED BY run_samples USING (run, task, sample) "
-            "WHERE episodes.run IS NOT NULL AND episodes.sample IS NOT NULL ORDER BY run, started, episode"
+            "WHERE episodes.run IS NOT NULL AND episodes.sample IS NOT NULL ORDER BY started, episode"
         )
-        replaced, as_results = [], _result_maker()
-        for _, group in groupby(await self._read(sql, *values), key=lambda row: row["run"]):
-            rows = list(group)
-            stands = {result.episode for result in standing(as_results(rows, _OF_AN_ATTEMPT))}
-            replaced += [row[-1] for row in rows if row["episode"] not in stands]
+        replaced, chosen = [], dict[tuple[str, str, int], tuple[int, Earlier]]()
+        with paused_collector():
+            for run, task, sample, number, episode, status, reason in await self._read(sql, *values):
+                later = number, Earlier(episode, status, reason)
+                held = chosen.setdefault((run, task, sample), later)
+                if held is not later and replaces(later[1], held[1]):
+                    chosen[run, task, sample] = later
+                    replaced.append(held[0])
+                elif held is not later:
+                    replaced.append(number)
         return replaced
 
 

@@ -117,7 +117,7 @@ async def tunnel(proxy, authority):
 @pytest.mark.parametrize(
     ("entry", "plain"),
     [
-        (" PyPI.org. ", "pypi.org"),
+        (" Mirror.Example. ", "mirror.example"),
         ("*.a.test", "*.a.test"),
         ("2001:DB8:0::1", "2001:db8::1"),
         ("10.0.0.0/8",) * 2,

@@ -154,3 +154,12 @@ async def test_tasks_that_it_cannot_play_are_null(root, tmp_path, home):
     async with playing("mini-swe-agent", root, home=other) as play_once:
         played = await play_once(running())
     assert played.reward is None and "has no client" in played.reason
+
+
+async def test_it_is_told_that_it_has_no_submit_if_the_task_speaks_of_one(root):
+    write_task(root)
+    async with playing("tiny", root) as play_with:
+        told = running("echo $TINY_SYSTEM >&2")
+        plain = await play_with(told, system_prompt="Be brief.")
+        misled = await play_with(told, system_prompt="When you are done, call submit.")
+    assert ("no submit tool" in plain.log, "no submit tool" in misled.log) == (False, True)

@@ -33,7 +33,8 @@ class Script:
 
 def launch(turn):
     variables = {"TINY_URL": f"{turn.gateway_url}/v1/chat/completions", "TINY_KEY": turn.token}
-    return Launch(f"python3 {turn.installed}/tiny.py", variables | {"TINY_MCP": turn.mcp_url or ""})
+    variables |= {"TINY_MCP": turn.mcp_url or "", "TINY_SYSTEM": turn.system_prompt or ""}
+    return Launch(f"python3 {turn.installed}/tiny.py", variables)
 
 
 HARNESS = Harness("1.0.0", lambda version, platform: [Script()] * (platform.libc == "glibc"), launch)

@@ -24,6 +24,7 @@ from taskbay.sandboxes.base import Sandbox, SandboxBrokenError, SandboxFileError
 INSTALLED = "/opt/taskbay/harness"
 _LOG_BYTES = 2**20
 _LOG_SECONDS = 30
+_NO_SUBMIT = "You have no submit tool here. Your last reply is submitted when you stop."
 _AGENTS_DOING = (SandboxBrokenError, SandboxFileError, ToolError)
 """What a sandbox raises once its agent has wrecked it. Whose fault that is, grading decides."""
 
@@ -81,7 +82,7 @@ class Play:
             installed=INSTALLED,
             folder=f"{self.sandbox.scratch}/taskbay-{secrets.token_hex(6)}",
             prompt=printable(view.prompt),
-            system_prompt=view.system_prompt and printable(view.system_prompt),
+            system_prompt=_system_prompt(view),
             model=self.model,
             gateway_url=admission.model_variables(self.port)["ANTHROPIC_BASE_URL"],
             mcp_url=admission.mcp_url(self.port) if view.systems else None,
@@ -137,3 +138,9 @@ class Play:
         replies = [call.reply for call in recorded.calls if call.reply is not None][earlier_turns:]
         texts = [text for reply in replies if isinstance(text := reply.get("content"), str) and text.strip()]
         return texts[-1][-MAX_TEXT_CHARACTERS:] if texts else None
+
+
+def _system_prompt(view: EpisodeView) -> str | None:
+    """A task's own may have been written for an agent that has taskbay's tools."""
+    text = view.system_prompt and printable(view.system_prompt)
+    return f"{text}\n\n{_NO_SUBMIT}" if text and "call submit" in text else text

@@ -54,9 +54,9 @@ def before_replays(monkeypatch):
         lines, start = list(lines), Lease.start
         is_first = True
 
-        async def start_and_change(lease, spec):
+        async def start_and_change(lease, spec, **how):
             nonlocal is_first
-            sandbox = await start(lease, spec)
+            sandbox = await start(lease, spec, **how)
             if not is_first:
                 line = lines.pop(0) if len(lines) > 1 else lines[0]
                 program = (await sandbox.read("/root/binary/run.sh", user="root")).data

@@ -26,8 +26,9 @@ def test_the_docs_name_each_recipe():
 
 
 def test_each_recipe_has_a_test():
-    tests = "".join(path.read_text() for path in (machine.ROOT / "tests").glob("*/test_*.py"))
-    assert [path.name for path in RECIPES.glob("*.py") if f"def test_{path.stem}(" not in tests] == []
+    files = [path for path in (machine.ROOT / "tests").rglob("*.py") if "released" not in path.parts]
+    tests = "".join(path.read_text() for path in files)
+    assert [path.name for path in RECIPES.glob("*.*") if f'"{path.name}"' not in tests] == []
 
 
 def test_grpo_group(server, monkeypatch):

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from unittest.mock import patch
 
 import anyio
 import pytest
@@ -151,7 +152,7 @@ async def test_a_server_that_is_stopped_leaves_nothing(tmp_path, home, base_imag
 
 async def stop_while_collecting(source):
     (hold := source.with_name("hold-collect")).touch()
-    with anyio.CancelScope() as server:
+    with anyio.CancelScope() as server, patch("taskbay.episodes.episode._STORING_SECONDS", 0):
         async with Bay.open(source, sandbox="local") as bay:
             episode = (await bay.start_episode("t0")).episode
             await bay.call(episode, "write_file", path="answer.txt", content="42")

@@ -13,6 +13,7 @@ from taskbay.llm.gateway import gateway
 from taskbay.llm.gateway.chat import ChatWriter
 from taskbay.llm.gateway.memory import Replies
 from taskbay.llm.gateway.wire import Ending
+from taskbay.runs.reports.conversations import conversations
 from tests.support.endpoint import SEALED, Said, error, respond
 
 APIS = ("chat", "responses", "messages")
@@ -120,6 +121,21 @@ async def test_any_api_reaches_any_endpoint_with_its_reasoning(world, served):
             first, second = await agent.calls()
             assert (first.reply["reasoning_content"], second.reply["content"]) == (FIRST.reasoning, "Done.")
             assert [m["role"] for m in second.messages] == ["system", "user", "assistant", "tool", "tool"]
+
+
+async def test_an_endpoint_that_repeats_call_ids_still_makes_one_conversation(world):
+    async with world(Said(calls=[("read", "{}")])) as w:
+        agent, messages = await w.start(), [{"role": "user", "content": "Go"}]
+        for _ in range(3):
+            reply = await agent.anthropic.messages.create(model="m", max_tokens=9, messages=messages)
+            result = {"type": "tool_result", "tool_use_id": reply.content[0].id, "content": "ok"}
+            messages += [
+                {"role": "assistant", "content": reply.content},
+                {"role": "user", "content": [result]},
+            ]
+        await agent.submit()
+        (conversation,) = conversations(await w.bay.model_calls(agent.episode))
+    assert len({call.reply["tool_calls"][0]["id"] for call in conversation.calls.values()}) == 3
 
 
 async def test_token_ids_are_recorded_and_the_models_own_text_comes_back(world):

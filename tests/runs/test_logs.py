@@ -2,9 +2,10 @@ import anyio
 
 from taskbay import Bay, demo
 from taskbay.cli.episode_logs import _conversation
+from taskbay.llm.recording import Recording
 from tests.support import machine
 from tests.support.judge import tool_calls
-from tests.support.runs import cli, lines, play, submit
+from tests.support.runs import SQL, cli, lines, play, submit
 
 
 def test_logs_show_the_models_words_the_steps_and_why_it_scored_0(server):
@@ -47,6 +48,20 @@ def test_free_form_tool_calls_and_results_in_the_users_words_are_shown():
     messages = [{"role": "user", "content": "Go."}, {"role": "assistant", "tool_calls": [call]}]
     messages.append({"role": "user", "content": "exit 1"})
     assert list(_conversation(messages, set())) == ["apply_patch(*** Begin)", "-> exit 1"]
+
+
+def test_logs_show_what_the_model_did_after_a_compaction():
+    async def play_in_two_conversations():
+        recording = Recording()
+        for prompt, said in (("Count them.", "Before."), ("A summary.", "After.")):
+            request = {"messages": [{"role": "user", "content": prompt}]}
+            recording.add(request, {"role": "assistant", "content": said}, {})
+        async with Bay.open(SQL) as bay:
+            episode = (await bay.grade("0", "SELECT 1")).episode
+            await bay.annotate_episode(episode, recording.notes(), recording.files())
+
+    anyio.run(play_in_two_conversations)
+    assert "    Before.\n\n    -> A summary.\n\n    After." in cli("logs").stdout
 
 
 def test_an_unknown_episode_is_bad_input():

@@ -37,7 +37,7 @@ async def logs(
     async with Bay.open_records() as records:
         view = await records.view(await records.find_episode(episode))
         steps = await records.steps(view.episode, 0, None)
-        messages = (await load_transcript(records, view))["messages"] if view.notes.get("turns") else []
+        messages = _model_messages(await load_transcript(records, view)) if view.notes.get("turns") else []
         files = await records.all_files(view.episode)
     # The agent's come first, as the grader's are private.
     names = sorted(
@@ -48,6 +48,12 @@ async def logs(
     fields = {**row, "steps": [step.model_dump() for step in steps], "messages": messages, "logs": texts}
     emit(fields, "\n\n".join(_sections(view, steps, messages, texts, full)), as_json)
     return int(view.status == "unscored")
+
+
+def _model_messages(transcript: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The main conversation, then the others: after a compaction, the work goes on in one of those."""
+    conversations = [transcript, *transcript.get("side_conversations", ())]
+    return [message for conversation in conversations for message in conversation["messages"]]
 
 
 def _sections(

@@ -177,6 +177,8 @@ class Gateway:
             raise
         else:
             await anyio.lowlevel.cancel_shielded_checkpoint()  # The reply leaves before it is recorded.
+            for made, told in zip(reply.calls, call.writer.calls if call.writer else (), strict=False):
+                made.id = told.id  # Later requests name it as the agent was told it.
             message = self._meter.add_reply(chat, reply)
             if call.writer:
                 self.replies.remember(message, call.writer)

@@ -38,6 +38,7 @@ from taskbay.adapters.host_variables import host_variable_obstacle
 from taskbay.adapters.secrets import HasSecrets, secrets_in
 from taskbay.catalog import files, predictions, search, tables
 from taskbay.catalog.config import CommonOptions, home_folder, load_config
+from taskbay.catalog.digests import content_digests, key_digests
 from taskbay.catalog.files import Workspaces
 from taskbay.catalog.needs import Needs, needs_of
 from taskbay.catalog.predictions import Answer, Grade
@@ -485,7 +486,7 @@ class Bay:
 
     async def key_digests(self, tasks: Iterable[str]) -> dict[str, str]:
         """Each changes with the gold, hidden tests or image name. Keep them private, as a `Key` is."""
-        return await run_sync(_key_digests, self.catalog, tasks, abandon_on_cancel=True)
+        return await run_sync(key_digests, self.catalog, tasks, abandon_on_cancel=True)
 
     async def task_secrets(self, task: str) -> Secrets:
         """Its solution, hidden tests and gold, for `audit` to look for. They are a `Key`, for no surface."""
@@ -501,7 +502,7 @@ class Bay:
 
     async def record_verdict(self, verdict: Verdict) -> None:
         """Keeps what `check` or `audit` said of a task, until its prompt, key or image name changes."""
-        digests = await run_sync(_content_digests, self.catalog, [verdict.task], abandon_on_cancel=True)
+        digests = await run_sync(content_digests, self.catalog, [verdict.task], abandon_on_cancel=True)
         if verdict.task in digests:
             await self._verdicts.record(verdict, digests[verdict.task])
 
@@ -510,7 +511,7 @@ class Bay:
         ref = await self.task_ref(task)
         if not (verdicts := await self._verdicts.of_task(ref)):
             return []
-        digests = await run_sync(_content_digests, self.catalog, [ref], abandon_on_cancel=True)
+        digests = await run_sync(content_digests, self.catalog, [ref], abandon_on_cancel=True)
         return verdicts.get(digests.get(ref, ""), [])
 
     async def unsound_tasks(self) -> set[str]:
@@ -518,7 +519,7 @@ class Bay:
         await self.catalog.refresh()
         failures = await self._verdicts.failures()
         refs = {ref for ref, _ in failures if ref.partition("/")[0] in self.catalog.tasksets}
-        digests = await run_sync(_content_digests, self.catalog, refs, abandon_on_cancel=True)
+        digests = await run_sync(content_digests, self.catalog, refs, abandon_on_cancel=True)
         return {ref for ref, content in failures & digests.items()}
 
     async def export_task(self, ref: str, folder: Path) -> None:
@@ -1008,33 +1009,6 @@ def _databases(entry: Entry) -> Mapping[str, Path]:
 def _neighbour(entry: Entry, step: int) -> str | None:
     index, position = entry.snapshot.index, entry.position + step
     return f"{entry.taskset.name}/{index.task(position).id}" if 0 <= position < index.count else None
-
-
-def _key_digests(catalog: Catalog, refs: Iterable[str]) -> dict[str, str]:
-    """It blocks. It leaves out tasks that cannot be loaded, and task sets whose digests do not repeat."""
-    digests, repeats = {}, dict[str, bool]()
-    for ref in refs:
-        with suppress(Exception):
-            entry = catalog.resolve(ref)
-            adapter, task = entry.adapter, entry.adapter.complete(entry.task)
-            key = adapter.key(task)
-            key_digest = adapter.key_digest(task, key)
-            if task.taskset not in repeats:  # A key may hold an object that is known only by its address.
-                repeats[task.taskset] = key_digest == adapter.key_digest(task, adapter.key(task))
-            if repeats[task.taskset]:
-                digests[ref] = digest(key_digest, task.image)
-    return digests
-
-
-def _content_digests(catalog: Catalog, refs: Collection[str]) -> dict[str, str]:
-    """As `_key_digests`, with the prompts. Where a key has no digest, its task goes by the prompt alone."""
-    keys, digests = _key_digests(catalog, refs), {}
-    for ref in refs:
-        with suppress(Exception):
-            entry = catalog.resolve(ref)
-            task = entry.adapter.complete(entry.task)
-            digests[ref] = digest(keys.get(ref), task.brief, task.prompt, task.system_prompt)
-    return digests
 
 
 def _grade(ref: str, outcome: Outcome) -> Grade:

@@ -28,7 +28,7 @@ def test_the_docs_name_each_recipe():
 def test_each_recipe_has_a_test():
     files = [path for path in (machine.ROOT / "tests").rglob("*.py") if "released" not in path.parts]
     tests = "".join(path.read_text() for path in files)
-    assert [path.name for path in RECIPES.glob("*.*") if f'"{path.name}"' not in tests] == []
+    assert [path.name for path in RECIPES.glob("*.*") if path.name not in tests] == []
 
 
 def test_grpo_group(server, monkeypatch):

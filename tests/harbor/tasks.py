@@ -46,6 +46,15 @@ def write_task(root, files=None, environment=None, **config):
     return root
 
 
+def busybox_environment(folder):
+    """For bubblewrap, with the `bash` that the scripts name."""
+    machine.require_program("bwrap")
+    image = machine.busybox_rootfs(folder)
+    (image / "bin/bash").write_text('#!/bin/sh\nexec /bin/sh "$@"\n')
+    (image / "bin/bash").chmod(0o755)
+    return {"docker_image": str(image)}
+
+
 def serve(source, **options):
     return Bay.open(source, sandbox="docker", options=options)
 

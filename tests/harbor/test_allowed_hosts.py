@@ -21,7 +21,7 @@ from taskbay.sandboxes.archives import unpack
 from taskbay.sandboxes.base import Mount
 from taskbay.surfaces.access import Access
 from taskbay.surfaces.explorer.app import Explorer
-from tests.harbor.tasks import play, rewarding, script, serve, write_steps, write_task
+from tests.harbor.tasks import busybox_environment, play, rewarding, script, serve, write_steps, write_task
 from tests.sandboxes.test_oci import require_oci
 from tests.support import machine, websites
 
@@ -55,11 +55,7 @@ def site(served, monkeypatch):
 
 @pytest.fixture(scope="module")
 def busybox(tmp_path_factory):
-    machine.require_program("bwrap")
-    image = machine.busybox_rootfs(tmp_path_factory.mktemp("image"))
-    (image / "bin/bash").write_text('#!/bin/sh\nexec /bin/sh "$@"\n')
-    (image / "bin/bash").chmod(0o755)
-    return {"docker_image": str(image)}
+    return busybox_environment(tmp_path_factory.mktemp("image"))
 
 
 def reach(site):

@@ -4,8 +4,7 @@ import pytest
 
 from taskbay.bay import Bay
 from taskbay.model import InputError
-from tests.harbor.tasks import write_steps, write_task
-from tests.support import machine
+from tests.harbor.tasks import busybox_environment, write_steps, write_task
 
 TESTS = "#!/bin/sh\nls /app/$(cat /tests/wanted) | wc -l > /logs/verifier/reward.txt\n"
 DAEMON = "sleep 600 > /dev/null 2>&1 &"
@@ -13,11 +12,7 @@ DAEMON = "sleep 600 > /dev/null 2>&1 &"
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    machine.require_program("bwrap")
-    image = machine.busybox_rootfs(tmp_path_factory.mktemp("image"))
-    (image / "bin/bash").write_text('#!/bin/sh\nexec /bin/sh "$@"\n')
-    (image / "bin/bash").chmod(0o755)
-    return {"docker_image": str(image)}
+    return busybox_environment(tmp_path_factory.mktemp("image"))
 
 
 def compose(script):

@@ -37,9 +37,8 @@ def follow(page, folder):
         (folder / name).symlink_to(machine.ROOT / name)
     lines = "".join(blocks("sh", (machine.ROOT / page).read_text())).splitlines()
     script = "\n".join(line for line in lines if not line.startswith(THE_TESTS))
-    offline = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     done = subprocess.run(
-        [*offline, sys.executable, "-m", "tests.support.walkthrough"],
+        [*machine.LOOPBACK_ALONE, sys.executable, "-m", "tests.support.walkthrough"],
         input=script,
         cwd=folder,
         env=os.environ | {"PYTHONPATH": str(machine.ROOT)},

@@ -26,7 +26,6 @@ QUIET = {
     "MSWEA_CONFIGURED": "true",
     "PRIME_RUNS_MODE": "disabled",
 }
-LOOPBACK_ALONE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 def client_package(folder):
@@ -62,7 +61,7 @@ def test_its_cases_pass(trainer, tmp_path):
     cases = Path(__file__).with_name("cases")
     python = Path(tools, ENVIRONMENTS[trainer], "bin", "python")
     flags = ["-q", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull, "--confcutdir", cases]
-    command = [*LOOPBACK_ALONE, python, "-m", "pytest", *flags, cases / f"{trainer}_cases.py"]
+    command = [*machine.LOOPBACK_ALONE, python, "-m", "pytest", *flags, cases / f"{trainer}_cases.py"]
     ran = subprocess.run(command, env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=840)
     assert ran.returncode == 0, ran.stdout + ran.stderr
     assert "skipped" not in ran.stdout.splitlines()[-1]

@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared" / "data"
 CACHE = user_cache_path("taskbay-tests", ensure_exists=True)
 BASE_IMAGE = "taskbay-test/base:1"
+LOOPBACK_ALONE = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 BASE_PACKAGES = "python3,python3-pytest,python3-venv,python-is-python3,git,patch,procps"
 
 

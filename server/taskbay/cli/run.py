@@ -20,7 +20,7 @@ from taskbay.runs.reports.transcripts import result_row
 from taskbay.runs.rollouts.run import Run, Slot, open_run
 from taskbay.runs.rollouts.settings import Settings
 
-_LIMITS = {"system_prompt", "max_steps", "timeout_minutes", "auto_submit"}
+_NEED_NO_ENDPOINT = {"system_prompt", "max_steps", "timeout_minutes", "auto_submit"}
 _TOKEN_COUNTS = ("prompt_tokens", "completion_tokens")
 _IDLE_PROGRAM = (
     "taskbay: the agent never called a tool. It may lack a key (--agent-env) or a file (--agent-path)."
@@ -107,7 +107,9 @@ async def run(
     if not by_program and program != ProgramOptions():
         raise InputError("--agent-env, --agent-path and --agent-sandbox go with --agent")
     is_self_served = by_program and served.base_url is None
-    if is_self_served and (served != ModelOptions(served.model) or flags.model_fields_set - _LIMITS):
+    if is_self_served and (
+        served != ModelOptions(served.model) or flags.model_fields_set - _NEED_NO_ENDPOINT
+    ):
         raise InputError(
             "with --agent and no --base-url, the endpoint and the sampling are the program's own business"
         )

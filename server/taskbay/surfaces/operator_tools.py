@@ -3,7 +3,6 @@
 import base64
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from urllib.parse import quote
@@ -15,7 +14,7 @@ from pydantic_core import to_json
 
 from taskbay.bay import Bay
 from taskbay.catalog import views
-from taskbay.catalog.previews import image_type
+from taskbay.catalog.previews import file_image_type
 from taskbay.catalog.search import FACET_VALUES
 from taskbay.catalog.tables import DEFAULT_ROWS
 from taskbay.episodes.arguments import Arguments
@@ -182,10 +181,10 @@ async def read_task_file(
     if not text.startswith(f"[{path} is a binary file"):
         return text
     result = text_result(f"{text}\nIts bytes are the resource {file_uri(task, path)}")
-    with suppress(InputError):  # It is too large to be read whole.
+    file = await call.bay.locate_task_file(task, path)
+    if file.stat().st_size <= _MAX_IMAGE_BYTES and (kind := file_image_type(file)):
         data = await call.bay.read_task_bytes(task, path)
-        if len(data) <= _MAX_IMAGE_BYTES and (kind := image_type(data)):
-            result.content.append(types.ImageContent(data=base64.b64encode(data).decode(), mime_type=kind))
+        result.content.append(types.ImageContent(data=base64.b64encode(data).decode(), mime_type=kind))
     return result
 
 

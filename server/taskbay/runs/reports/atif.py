@@ -7,8 +7,9 @@ from importlib.metadata import version
 
 from taskbay.episodes.views import EpisodeView
 from taskbay.llm.recording import TOKEN_COUNTS, Json, ModelCall
+from taskbay.llm.replies import without_none
 from taskbay.runs.reports.conversations import Conversation, text_of
-from taskbay.runs.reports.transcripts import all_facts, result_row, without_none
+from taskbay.runs.reports.transcripts import all_facts, result_row
 
 ATIF_VERSION = "ATIF-v1.8"
 _METRICS = (*TOKEN_COUNTS, "prompt_token_ids", "completion_token_ids", "logprobs")

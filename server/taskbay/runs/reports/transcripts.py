@@ -8,6 +8,7 @@ from taskbay.episodes.tools import agent_tools
 from taskbay.episodes.views import EpisodeSummary, EpisodeView
 from taskbay.llm.recording import TOKEN_COUNTS, ModelCall
 from taskbay.llm.recording import TRANSCRIPT as TRANSCRIPT
+from taskbay.llm.replies import without_none
 from taskbay.model import JsonObject, ToolSpec
 from taskbay.runs.reports.conversations import Conversation, conversations
 
@@ -36,10 +37,6 @@ def full_info(episode: EpisodeSummary) -> JsonObject:
     if "env_rounds" not in episode.notes:
         return episode.info
     return {**episode.info, "env_rounds": episode.notes["env_rounds"], "final_reward": episode.reward}
-
-
-def without_none(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def first_messages(system: str | None, prompt: str) -> list[dict[str, Any]]:
